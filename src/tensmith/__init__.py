@@ -1,0 +1,58 @@
+"""Tensmith compiles trained networks into native code.
+
+Names are imported on first use, so that loading a package never imports the compiler.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from tensmith import passes, te
+    from tensmith.codegen.library import build
+    from tensmith.core.errors import TensmithError
+    from tensmith.core.options import PassContext
+    from tensmith.frontends.onnx import from_onnx
+    from tensmith.pipeline import compile
+    from tensmith.runtime import ndarray as nd
+    from tensmith.runtime.executor import GraphExecutor
+    from tensmith.runtime.library import load_module
+    from tensmith.runtime.model import Model, load
+    from tensmith.runtime.ndarray import cpu
+    from tensmith.runtime.params import load_params, save_params
+    from tensmith.te.lower import lower
+
+_MODULES = {"nd": "runtime.ndarray", "passes": "passes", "te": "te"}
+_HOMES = {
+    "GraphExecutor": "runtime.executor",
+    "Model": "runtime.model",
+    "PassContext": "core.options",
+    "TensmithError": "core.errors",
+    "build": "codegen.library",
+    "compile": "pipeline",
+    "cpu": "runtime.ndarray",
+    "from_onnx": "frontends.onnx",
+    "load": "runtime.model",
+    "load_module": "runtime.library",
+    "load_params": "runtime.params",
+    "lower": "te.lower",
+    "save_params": "runtime.params",
+}
+
+__all__ = [
+    "GraphExecutor", "Model", "PassContext", "TensmithError", "build", "compile", "cpu",
+    "from_onnx", "load", "load_module", "load_params", "lower", "nd", "passes", "save_params", "te",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'tensmith' has no attribute {name!r}")
+    module = importlib.import_module(f"tensmith.{_MODULES.get(name) or _HOMES[name]}")
+    value = globals()[name] = module if name in _MODULES else getattr(module, name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,69 @@
+"""float32 exp, tanh and erf as plain arithmetic, so that they vectorise.
+
+Each is within 3 units in the last place of the true value. The coefficients are minimax fits
+over the ranges named beside them.
+"""
+
+from collections.abc import Callable, Sequence
+
+from tensmith.te.expr import Call, Const, Expr, call
+
+_ROUNDER = 12582912.0  # 1.5 * 2**23: adding it leaves a whole number in the low bits
+_ROUNDER_BITS = 0x4B400000
+_LOG2_E = 1.4426950408889634
+_LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444005471377e-4  # n * _LN2_HIGH is exact
+
+# (exp(r) - 1 - r) / r**2 for |r| <= ln(2) / 2
+_EXP = (0.500000003, 0.16666577, 0.041666375, 0.00836318069, 0.00139411493)
+# (tanh(x) / x - 1) / x**2 in x**2, for |x| <= 0.625
+_TANH = (-0.333333292, 0.133327945, -0.053854064, 0.0210100582, -0.00611316223)
+# erf(x) / x - 1 in x**2, for |x| <= 1
+_ERF = (
+    *(0.128379167, -0.376126271, 0.112836002, -0.0268544443),
+    *(0.00518953476, -0.000802083609, 7.8891022e-05),
+)
+# log(erfc(1 + t)) for 0 <= t <= 3
+_LOG_ERFC = (
+    *(-1.84960552, -2.63896682, -0.843118334, -0.0415007011),
+    *(0.00989091575, -0.00182618227, 0.000185579377),
+)
+
+
+def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    result: Expr = Const(coefficients[-1], x.dtype)
+    for coefficient in reversed(coefficients[:-1]):
+        result = result * x + coefficient
+    return result
+
+
+def _power_of_two(exponent: Expr) -> Expr:
+    return Call("bitcast", (call("shl", exponent + 127, 23),), "float32")
+
+
+def _exp(x: Expr) -> Expr:
+    x = call("min", call("max", x, -104.0), 89.0)
+    shifted = x * _LOG2_E + _ROUNDER
+    whole = shifted - _ROUNDER
+    r = x - whole * _LN2_HIGH - whole * _LN2_LOW
+    exponent = Call("bitcast", (shifted,), "int32") - _ROUNDER_BITS
+    # Scaling in two steps reaches both the subnormal results and infinity.
+    half = call("shr", exponent, 1)
+    unscaled = _polynomial(r, _EXP) * (r * r) + r + 1.0
+    return unscaled * _power_of_two(half) * _power_of_two(exponent - half)
+
+
+def _tanh(x: Expr) -> Expr:
+    size, square = abs(x), x * x
+    near = _polynomial(square, _TANH) * square * size + size
+    far = 1.0 - 2.0 / (_exp(size + size) + 1.0)
+    return call("copysign", call("select", size < 0.625, near, far), x)
+
+
+def _erf(x: Expr) -> Expr:
+    size = call("min", abs(x), 4.0)
+    near = _polynomial(size * size, _ERF) * size + size
+    far = 1.0 - _exp(_polynomial(size - 1.0, _LOG_ERFC))
+    return call("copysign", call("select", size < 1.0, near, far), x)
+
+
+FLOAT32_FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {"exp": _exp, "tanh": _tanh, "erf": _erf}

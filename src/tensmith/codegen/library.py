@@ -1,0 +1,100 @@
+"""Collects compiled functions into a runtime `Library`."""
+
+import functools
+import hashlib
+from collections.abc import Callable, Sequence
+
+from tensmith.codegen.cache import cached_object
+from tensmith.codegen.llvm import machine
+from tensmith.codegen.llvm.kernel import print_kernel
+from tensmith.core.errors import ScheduleError
+from tensmith.core.symbolic import Dim, Shape
+from tensmith.core.target import Target, TargetLike
+from tensmith.runtime.library import Library
+from tensmith.runtime.signature import Parameter, Signature
+from tensmith.te import loops
+from tensmith.te.checks import check_reads
+from tensmith.te.lower import lower
+from tensmith.te.schedule import Schedule
+from tensmith.te.tensor import Tensor
+
+_UNNAMED = "tensmith_kernel"
+
+
+class LibraryBuilder:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.signatures: dict[str, Signature] = {}
+        self._modules: dict[str, str] = {}
+        self._objects: list[bytes] = []
+        self._functions: list[loops.Function] = []
+
+    def add_kernel(
+        self,
+        function: loops.Function,
+        shapes: Sequence[Shape],
+        requirements: Sequence[tuple[Dim, str]] = (),
+    ) -> None:
+        """`shapes` are those of the function's parameters before they were flattened."""
+        kernel = print_kernel(function, _UNNAMED)
+        # A symbol made from the code is safe whatever the function is called, and lets equal
+        # kernels share one object, in this library and in the cache.
+        symbol = f"{_UNNAMED}_{hashlib.sha256(kernel.text.encode()).hexdigest()[:16]}"
+        self.add_module(symbol, kernel.text.replace(f"@{_UNNAMED}", f"@{symbol}"))
+        written = {s.buffer for s in loops.walk(function.body) if isinstance(s, loops.Store)}
+        params = tuple(
+            Parameter(param.name, shape, param.dtype, param in written)
+            for param, shape in zip(function.params, shapes, strict=True)
+        )
+        self.signatures[function.name] = Signature(
+            symbol,
+            params,
+            function.sizes,
+            tuple(requirements),
+            kernel.scratch_bytes,
+            kernel.thread_scratch_bytes,
+        )
+        self._functions.append(function)
+
+    def add_module(self, symbol: str, text: str) -> None:
+        if symbol not in self._modules:
+            module = self._modules[symbol] = machine.complete_module(text, self.target)
+            emit = functools.partial(machine.emit_object, module, self.target)
+            self._objects.append(cached_object(module, emit))
+
+    def finish(self) -> Library:
+        return Library(
+            self.target.triple,
+            sorted(self.target.features),
+            self._objects,
+            self.signatures,
+            {
+                "ll": lambda: self._listing(";", lambda module: module),
+                "asm": lambda: self._listing("#", lambda m: machine.emit_assembly(m, self.target)),
+                "tir": lambda: "\n\n".join(map(repr, self._functions)) + "\n",
+            },
+        )
+
+    def _listing(self, comment: str, render: Callable[[str], str]) -> str:
+        names = {signature.symbol: name for name, signature in self.signatures.items()}
+        return "\n".join(
+            f"{comment} {names.get(symbol, symbol)!a}\n{render(module)}"
+            for symbol, module in self._modules.items()
+        )
+
+
+def build(
+    schedule: Schedule,
+    args: Sequence[Tensor],
+    target: TargetLike = "llvm",
+    name: str = "default_function",
+) -> Library:
+    """Compile a schedule. Call the result with one array per argument, outputs included."""
+    builder = LibraryBuilder(Target.parse(target))
+    function = lower(schedule, args, name)
+    builder.add_kernel(function, [arg.shape for arg in args], check_reads(schedule))
+    if unknown := builder.signatures[name].unsolvable_sizes():
+        raise ScheduleError(
+            f"the size {unknown[0].name!r} cannot be found from the shapes of {name!r}'s arguments"
+        )
+    return builder.finish()

@@ -1,0 +1,100 @@
+"""Index algebra as LLVM instructions. The index of an unrolled loop is a constant here."""
+
+import contextlib
+from collections.abc import Iterator
+
+from tensmith.codegen.llvm.arithmetic import floor_division
+from tensmith.codegen.llvm.writer import FunctionWriter, Value, constant, constant_vector
+from tensmith.core import symbolic
+from tensmith.core.symbolic import Atom, Compound, Dim, Symbol
+
+
+class Indices:
+    """The value of each symbol in scope, and of expressions in them."""
+
+    def __init__(self, out: FunctionWriter) -> None:
+        self._out = out
+        self.values: dict[Symbol, int | Value] = {}
+        self.lane: Symbol | None = None
+        self.lanes = 0
+
+    @contextlib.contextmanager
+    def bound(self, symbol: Symbol, value: int | Value) -> Iterator[None]:
+        outer = self.values.get(symbol)
+        self.values[symbol] = value
+        yield
+        if outer is None:
+            del self.values[symbol]
+        else:
+            self.values[symbol] = outer
+
+    @contextlib.contextmanager
+    def vectorized(self, symbol: Symbol, lanes: int) -> Iterator[None]:
+        self.lane, self.lanes = symbol, lanes
+        with self.bound(symbol, constant_vector(range(lanes), "int64")):
+            yield
+        self.lane, self.lanes = None, 0
+
+    def varying(self, dim: Dim) -> list[Symbol]:
+        """The symbols in `dim` that differ from lane to lane."""
+        values = ((symbol, self.values[symbol]) for symbol in symbolic.symbols_of(dim))
+        return [symbol for symbol, value in values if isinstance(value, Value) and value.lanes]
+
+    def simplified(self, dim: Dim) -> Dim:
+        """`dim` with the indices of unrolled loops filled in."""
+        values = {symbol: self.values[symbol] for symbol in symbolic.symbols_of(dim)}
+        known = {symbol: value for symbol, value in values.items() if isinstance(value, int)}
+        return symbolic.substitute(dim, known) if known else dim
+
+    def value(self, dim: Dim) -> Value:
+        return _as_value(self._evaluate(dim))
+
+    def split(self, dim: Dim) -> tuple[Value | None, int]:
+        """`dim` as a register plus a constant, so that neighbouring addresses share the register."""
+        total: Value | None = None
+        const = symbolic.constant_of(dim)
+        for monomial, weight in symbolic.terms_of(dim):
+            term: Value | None = None
+            for factor in map(self._atom, monomial):
+                if isinstance(factor, int):
+                    weight *= factor
+                else:
+                    term = self._out.binary("mul", term, factor) if term else factor
+            if term is None or weight == 0:
+                const += weight
+                continue
+            if weight != 1:
+                term = self._out.binary("mul", term, constant(weight, "int64"))
+            total = self._out.binary("add", total, term) if total else term
+        return total, const
+
+    def _evaluate(self, dim: Dim) -> int | Value:
+        total, const = self.split(dim)
+        if total is None:
+            return const
+        return self._out.binary("add", total, constant(const, "int64")) if const else total
+
+    def _atom(self, atom: Atom) -> int | Value:
+        if isinstance(atom, Symbol):
+            return self.values[atom]
+        assert isinstance(atom, Compound)
+        args = [self._evaluate(arg) for arg in atom.args]
+        if all(isinstance(arg, int) for arg in args):
+            folded = atom.rebuilt(args)  # type: ignore[arg-type]
+            assert isinstance(folded, int)
+            return folded
+        out, (result, *others) = self._out, map(_as_value, args)
+        if atom.kind == "min":
+            for other in others:
+                result = out.intrinsic("smin", *out.matched(result, other))
+            return result
+        divisor = others[0]
+        if symbolic.lowest(atom.args[1]) < 1:  # a size of zero must not trap
+            divisor = out.intrinsic("smax", *out.matched(divisor, constant(1, "int64")))
+        if symbolic.lowest(atom.args[0]) >= 0:
+            return out.binary("udiv" if atom.kind == "//" else "urem", result, divisor)
+        return floor_division(out, result, divisor, wants_quotient=atom.kind == "//")
+
+
+def _as_value(index: int | Value) -> Value:
+    return constant(index, "int64") if isinstance(index, int) else index

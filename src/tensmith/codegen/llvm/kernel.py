@@ -1,0 +1,236 @@
+"""Prints one loop IR function as an LLVM module with the kernel signature of `core.abi`.
+
+Vectorized loops become explicit vector types, unrolled loops are written out, and the body of a
+parallel loop becomes a task for the thread pool.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from tensmith.codegen.llvm.expressions import Evaluator
+from tensmith.codegen.llvm.writer import FunctionWriter, Value, constant
+from tensmith.core import dtypes, symbolic
+from tensmith.core.abi import ALIGNMENT, Status, aligned
+from tensmith.te import loops
+from tensmith.te.expr import Buffer, Index, loads
+
+# Small buffers go on the stack, where LLVM can turn them into registers.
+_MAX_STACK_BUFFER = 8 << 10
+_MAX_STACK_FRAME = 128 << 10
+
+
+@dataclass
+class KernelText:
+    """An LLVM module in the making, and the scratch memory that it needs."""
+
+    symbol: str
+    functions: list[str] = field(default_factory=list)
+    declarations: dict[str, str] = field(default_factory=dict)
+    scratch_bytes: int = 0
+    thread_scratch_bytes: int = 0
+
+    @property
+    def text(self) -> str:
+        return "\n".join([*self.functions, *self.declarations.values(), ""])
+
+
+def print_kernel(function: loops.Function, symbol: str) -> KernelText:
+    """`symbol` names the entry point. No name of the user's appears in the text."""
+    module = KernelText(symbol)
+    body = _Body(module, in_task=False)
+    name = body.define(function.params, function.sizes, ())
+    body.statement(function.body)
+    body.finish()
+
+    out = FunctionWriter(module.declarations)
+    args = [f"ptr {_slot(out, '%buffers', i, 'ptr')}" for i in range(len(function.params))]
+    args += [f"i64 {_slot(out, '%sizes', i, 'i64')}" for i in range(len(function.sizes))]
+    args += ["ptr %context", f"ptr {out.context_field('scratch')}"]
+    out.merge_status(out.effect(f"call i32 @{name}({', '.join(args)})"))
+    module.functions.append(
+        out.finish(f"define i32 @{symbol}(ptr %buffers, ptr %sizes, ptr %context) #0")
+    )
+    return module
+
+
+def _slot(out: FunctionWriter, array: str, index: int, kind: str) -> str:
+    return out.effect(f"load {kind}, ptr {out.offset(array, index, 'i64')}")
+
+
+class _Body:
+    """A function of its own for each body, since only parameters can promise not to alias."""
+
+    def __init__(self, module: KernelText, in_task: bool) -> None:
+        self.module, self.in_task = module, in_task
+        self.out = FunctionWriter(module.declarations)
+        self.evaluator = Evaluator(self.out)
+        self.indices, self.memory = self.evaluator.indices, self.evaluator.memory
+        self._position = len(module.functions)
+        self._header = ""
+        self._scratch_used = 0
+        self._stack_used = 0
+        self._stack_slots: dict[loops.Allocate, str] = {}
+        module.functions.append("")
+
+    def define(
+        self, buffers: Sequence[Buffer], symbols: Sequence[symbolic.Symbol], extra: Sequence[str]
+    ) -> str:
+        self.memory.pointers = {buffer: f"%buffer{i}" for i, buffer in enumerate(buffers)}
+        registers = [Value(f"%index{i}", "int64") for i in range(len(symbols))]
+        self.indices.values.update(zip(symbols, registers, strict=True))
+        params = [f"ptr noalias {pointer}" for pointer in self.memory.pointers.values()]
+        params += [register.typed for register in registers]
+        params += ["ptr %context", "ptr noalias %scratch", *extra]
+        name = f"{self.module.symbol}.body{self._position}"
+        self._header = f"define internal i32 @{name}({', '.join(params)}) noinline #0"
+        return name
+
+    def finish(self) -> None:
+        self.module.functions[self._position] = self.out.finish(self._header)
+
+    def statement(self, stmt: loops.Stmt) -> None:
+        evaluator = self.evaluator
+        if isinstance(stmt, loops.Store):
+            value = evaluator.evaluate(stmt.value)
+            self.memory.store(stmt.buffer, stmt.indices[0], value, evaluator.mask)
+        elif isinstance(stmt, loops.For):
+            self._loop(stmt)
+        elif isinstance(stmt, loops.Block):
+            for part in stmt.stmts:
+                self.statement(part)
+        elif isinstance(stmt, loops.If):
+            self._branch(evaluator.evaluate(stmt.condition), stmt.body, stmt.otherwise)
+        elif isinstance(stmt, loops.Allocate):
+            with self._allocation(stmt) as self.memory.pointers[stmt.buffer]:
+                self.statement(stmt.body)
+        elif isinstance(stmt, loops.Bind):
+            with evaluator.checked(stmt.symbol, evaluator.evaluate(stmt.value)):
+                size = 1 if stmt.symbol.extent is None else stmt.symbol.extent
+                self.statement(loops.conditional(Index(size) > 0, stmt.body))
+        elif isinstance(stmt, loops.While):
+            self._while(stmt)
+        else:
+            assert isinstance(stmt, loops.Prefetch), stmt
+            self.memory.prefetch(stmt.buffer, stmt.indices[0])
+
+    def _loop(self, loop: loops.For) -> None:
+        extent = self.indices.simplified(loop.extent)
+        steps = symbolic.highest(extent)
+        if steps <= 0:
+            return
+        if loop.kind == "unrolled" or steps == 1:
+            for step in range(int(steps)):
+                with self.indices.bound(loop.symbol, step):
+                    self.statement(loops.conditional(Index(extent) > step, loop.body))
+        elif loop.kind == "vectorized":
+            with self.indices.vectorized(loop.symbol, int(steps)):
+                inside = True if isinstance(extent, int) else Index(loop.symbol) < extent
+                self.statement(loop.body if inside is True else loops.If(inside, loop.body))
+        elif loop.kind == "parallel" and not self.in_task and not self.indices.lanes:
+            self._launch(loop)
+        else:
+            self.serial_loop(loop, "0", self.indices.value(extent).text)
+
+    def serial_loop(self, loop: loops.For, begin: str, end: str) -> None:
+        with self.out.loop(begin, end) as index, self.indices.bound(loop.symbol, index):
+            self.statement(loop.body)
+
+    def _branch(self, condition: Value, then: loops.Stmt, otherwise: loops.Stmt) -> None:
+        out = self.out
+        if condition.text in ("true", "false"):
+            self.statement(then if condition.text == "true" else otherwise)
+        elif condition.lanes:
+            with self.evaluator.masked(condition):
+                self.statement(then)
+            with self.evaluator.masked(self.evaluator.negated(condition)):
+                self.statement(otherwise)
+        else:
+            blocks, after = (out.fresh("then"), out.fresh("else")), out.fresh("after")
+            out.write(f"br i1 {condition.text}, label %{blocks[0]}, label %{blocks[1]}")
+            for block, side in zip(blocks, (then, otherwise), strict=True):
+                with out.scope(block, after):
+                    self.statement(side)
+            out.start(after)
+
+    def _while(self, stmt: loops.While) -> None:
+        out = self.out
+        test, body, after = out.fresh("test"), out.fresh("loop"), out.fresh("after")
+        out.write(f"br label %{test}")
+        out.start(test)
+        condition = self.evaluator.evaluate(stmt.condition)
+        out.write(f"br i1 {condition.text}, label %{body}, label %{after}")
+        with out.scope(body, test):
+            self.statement(stmt.body)
+        out.start(after)
+
+    @contextlib.contextmanager
+    def _allocation(self, stmt: loops.Allocate) -> Iterator[str]:
+        out, module = self.out, self.module
+        size = stmt.buffer.shape[0] * dtypes.itemsize(stmt.buffer.dtype)
+        if not isinstance(size, int):
+            rounded = self.indices.value((size // ALIGNMENT + 1) * ALIGNMENT)
+            args = [constant(ALIGNMENT, "int64"), rounded]
+            pointer = Value(out.effect(out.call("ptr", "aligned_alloc", args)), "pointer")
+            failed = out.compare("icmp eq", pointer, Value("null", "pointer"))
+            out.fail_if(failed, Status.OUT_OF_MEMORY)
+            with out.only_if(self.evaluator.negated(failed).text):
+                yield pointer.text
+                out.write(out.call("void", "free", [pointer]))
+        elif stmt in self._stack_slots:
+            yield self._stack_slots[stmt]
+        elif size <= min(_MAX_STACK_BUFFER, _MAX_STACK_FRAME - self._stack_used):
+            self._stack_used += size
+            self._stack_slots[stmt] = out.stack(size)
+            yield self._stack_slots[stmt]
+        else:
+            start = self._scratch_used
+            self._scratch_used += aligned(size)
+            if self.in_task:
+                module.thread_scratch_bytes = max(module.thread_scratch_bytes, self._scratch_used)
+            else:
+                module.scratch_bytes = max(module.scratch_bytes, self._scratch_used)
+            yield out.offset("%scratch", start)
+            self._scratch_used = start
+
+    def _launch(self, loop: loops.For) -> None:
+        """Pass what the loop uses through a closure to a task that runs a range of its steps."""
+        touched = {load.buffer for load in loads(*loops.expressions(loop))}
+        touched |= {
+            s.buffer for s in loops.walk(loop) if isinstance(s, loops.Store | loops.Prefetch)
+        }
+        touched -= {s.buffer for s in loops.walk(loop) if isinstance(s, loops.Allocate)}
+        buffers = [buffer for buffer in self.memory.pointers if buffer in touched]
+        values = {symbol: self.indices.values[symbol] for symbol in loops.unbound_symbols(loop)}
+        passed = {symbol: value for symbol, value in values.items() if isinstance(value, Value)}
+
+        task = _Body(self.module, in_task=True)
+        task.indices.values.update(values)
+        name = task.define(buffers, list(passed), ("i64 %begin", "i64 %end"))
+        task.serial_loop(loop, "%begin", "%end")
+        task.finish()
+
+        captured = [Value(self.memory.pointers[buffer], "pointer") for buffer in buffers]
+        captured += [*passed.values(), Value("%context", "pointer")]
+        self.module.functions.append(self._unpacker(name, captured))
+        out = self.out
+        closure = out.stack(8 * len(captured))
+        for slot, value in enumerate(captured):
+            out.write(f"store {value.typed}, ptr {out.offset(closure, slot, 'i64')}")
+        count, launch = self.indices.value(loop.extent), out.context_field("launch")
+        args = f"ptr %context, ptr @{name}.task, ptr {closure}, {count.typed}"
+        out.merge_status(out.effect(f"call i32 {launch}({args})"))
+
+    def _unpacker(self, name: str, captured: Sequence[Value]) -> str:
+        out = FunctionWriter(self.module.declarations)
+        *others, context = [_slot(out, "%closure", i, v.type) for i, v in enumerate(captured)]
+        out.write(f"%context = getelementptr i8, ptr {context}, i64 0")
+        start = out.effect(f"mul i64 %thread, {out.context_field('thread_stride', 'i64')}")
+        scratch = out.offset(out.context_field("thread_scratch"), start)
+        args = [f"{value.type} {text}" for value, text in zip(captured, others, strict=False)]
+        args += ["ptr %context", f"ptr {scratch}", "i64 %begin", "i64 %end"]
+        out.merge_status(out.effect(f"call i32 @{name}({', '.join(args)})"))
+        params = "ptr %closure, i64 %begin, i64 %end, i64 %thread"
+        return out.finish(f"define internal i32 @{name}.task({params}) #0")

@@ -1,0 +1,58 @@
+"""Has LLVM optimise a module and emit it as an object or as assembly."""
+
+import functools
+
+import llvmlite.binding as llvm
+
+from tensmith.core.target import Target
+
+_BASELINE_CPUS = {"x86_64": "x86-64", "aarch64": "generic"}
+
+
+def complete_module(text: str, target: Target) -> str:
+    """Add what a printed module leaves open: the triple, and attribute group 0."""
+    attributes = (
+        f'nounwind "target-cpu"="{_BASELINE_CPUS[target.architecture]}" '
+        f'"target-features"="{_feature_string(target)}" "tune-cpu"="{target.cpu}" '
+        '"prefer-vector-width"="512" "probe-stack"="inline-asm"'
+    )
+    layout = _machine(target).target_data
+    header = f'target datalayout = "{layout}"\ntarget triple = "{target.triple}"\n'
+    return f"{header}\n{text}\nattributes #0 = {{ {attributes} }}\n"
+
+
+def emit_object(module: str, target: Target) -> bytes:
+    return bytes(_machine(target).emit_object(_optimised(module, target)))
+
+
+def emit_assembly(module: str, target: Target) -> str:
+    return str(_machine(target).emit_assembly(_optimised(module, target)))
+
+
+def _optimised(text: str, target: Target) -> llvm.ModuleRef:
+    module = llvm.parse_assembly(text, llvm.create_context())
+    module.verify()
+    options = llvm.create_pipeline_tuning_options(speed_level=2)
+    # The schedule has already said what to vectorise and unroll.
+    options.loop_vectorization = options.slp_vectorization = False
+    options.loop_unrolling = options.loop_interleaving = False
+    builder = llvm.create_pass_builder(_machine(target), options)
+    builder.getModulePassManager().run(module, builder)
+    return module
+
+
+def _feature_string(target: Target) -> str:
+    return ",".join(f"+{feature}" for feature in sorted(target.features))
+
+
+@functools.cache
+def _machine(target: Target) -> llvm.TargetMachine:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu=_BASELINE_CPUS[target.architecture],
+        features=_feature_string(target),
+        opt=2,
+        reloc="pic",
+        codemodel="small",
+    )

@@ -1,0 +1,145 @@
+"""Loads and stores. How an address moves from lane to lane picks the instructions."""
+
+from collections.abc import Sequence
+
+from tensmith.codegen.llvm.indices import Indices
+from tensmith.codegen.llvm.writer import FunctionWriter, Value, constant, constant_vector, type_of
+from tensmith.core import dtypes, symbolic
+from tensmith.core.symbolic import Dim
+from tensmith.te.expr import Buffer
+
+# One wide load and a shuffle beat a load per lane while the lanes span this many vectors.
+_MAX_SHUFFLED_VECTORS = 2
+
+
+class Memory:
+    def __init__(self, out: FunctionWriter, indices: Indices) -> None:
+        self._out, self._indices = out, indices
+        self.pointers: dict[Buffer, str] = {}
+
+    def load(self, buffer: Buffer, position: Dim, mask: Value | None) -> Value:
+        """Lanes outside `mask` touch no memory."""
+        loaded = self._load(buffer, position, mask)
+        if buffer.dtype == "bool":
+            return self._out.compare("icmp ne", loaded, constant(0, "uint8"))
+        return loaded
+
+    def store(self, buffer: Buffer, position: Dim, value: Value, mask: Value | None) -> None:
+        out, lanes = self._out, self._indices.lanes
+        if buffer.dtype == "bool":
+            value = out.convert("zext", value, "uint8")
+        if not lanes:
+            self._write(self.address(buffer, position), value)
+            return
+        value = out.spread(value, lanes)
+        first, offsets = self._lane_offsets(position)
+        contiguous = offsets == list(range(lanes))
+        if offsets and mask is None:
+            pointer = self.address(buffer, first)
+            for lane, offset in enumerate([0] if contiguous else offsets):
+                part = value if contiguous else out.lane(value, lane)
+                self._write(out.offset(pointer, offset, type_of(value.dtype)), part)
+            return
+        target = Value(self.address(buffer, first), "pointer")
+        target = target if contiguous else self._pointers(buffer, position)
+        name = f"llvm.masked.{'store' if contiguous else 'scatter'}.{value.suffix}.{target.suffix}"
+        out.write(out.call("void", name, [value, target, _alignment(value), self._all_or(mask)]))
+
+    def prefetch(self, buffer: Buffer, position: Dim) -> None:
+        first_lanes = dict.fromkeys(self._indices.varying(position), 0)
+        pointer = Value(self.address(buffer, symbolic.substitute(position, first_lanes)), "pointer")
+        read, keep_in_second_level, data = (constant(flag, "int32") for flag in (0, 2, 1))
+        hints = [pointer, read, keep_in_second_level, data]
+        self._out.write(self._out.call("void", "llvm.prefetch.p0", hints))
+
+    def address(self, buffer: Buffer, position: Dim) -> str:
+        element = type_of(_stored_dtype(buffer))
+        register, const = self._indices.split(position)
+        pointer = self._out.offset(self.pointers[buffer], register.text if register else 0, element)
+        return self._out.offset(pointer, const, element)
+
+    def _load(self, buffer: Buffer, position: Dim, mask: Value | None) -> Value:
+        out, lanes, dtype = self._out, self._indices.lanes, _stored_dtype(buffer)
+        if not self._indices.varying(position):
+            pointer = self.address(buffer, position)
+            if mask is not None:  # with every lane off, the address may be anything
+                wanted = out.any_lane(mask).text
+                pointer = out.pure(f"select i1 {wanted}, ptr {pointer}, ptr %context")
+            return self._read(pointer, dtype, 0)
+        first, offsets = self._lane_offsets(position)
+        if offsets and mask is None:
+            return self._read_offsets(buffer, first, offsets)
+        contiguous = offsets == list(range(lanes))
+        source = Value(self.address(buffer, first), "pointer")
+        source = source if contiguous else self._pointers(buffer, position)
+        zeros = Value("zeroinitializer", dtype, lanes)
+        name = f"llvm.masked.{'load' if contiguous else 'gather'}.{zeros.suffix}.{source.suffix}"
+        args = [source, _alignment(zeros), self._all_or(mask), zeros]
+        return zeros._replace(text=out.effect(out.call(zeros.type, name, args)))
+
+    def _read_offsets(self, buffer: Buffer, first: Dim, offsets: Sequence[int]) -> Value:
+        dtype, low = _stored_dtype(buffer), min(offsets)
+        span = max(offsets) - low + 1
+        pointer = self.address(buffer, first)
+        if span <= _MAX_SHUFFLED_VECTORS * len(offsets):
+            if span % len(offsets):
+                low, span = self._widened(buffer, first, low, span)
+            window = self._read(self._out.offset(pointer, low, type_of(dtype)), dtype, span)
+            return self._out.shuffle(window, None, [offset - low for offset in offsets])
+        places = [self._out.offset(pointer, offset, type_of(dtype)) for offset in offsets]
+        return self._out.vector([self._read(place, dtype, 0) for place in places])
+
+    def _widened(self, buffer: Buffer, first: Dim, low: int, span: int) -> tuple[int, int]:
+        """Grow a window to whole vectors, if that is sure to stay inside the buffer."""
+        first, lanes = self._indices.simplified(first), self._indices.lanes
+        start = low - (symbolic.constant_of(first) + low) % lanes
+        width = -(-(low + span - start) // lanes) * lanes
+        beyond = buffer.shape[0] - (first + start + width)
+        inside = symbolic.lowest(first + start) >= 0 and symbolic.lowest(beyond) >= 0
+        return (start, width) if inside else (low, span)
+
+    def _lane_offsets(self, position: Dim) -> tuple[Dim, list[int] | None]:
+        """The first lane's position, and each lane's distance from it if those are constants."""
+        lane, lanes = self._indices.lane, self._indices.lanes
+        assert lane is not None
+        if any(symbol is not lane for symbol in self._indices.varying(position)):
+            return 0, None
+        step = symbolic.linear_coefficient(position, lane)
+        if isinstance(step, int):
+            return position - lane * step, [step * each for each in range(lanes)]
+        position = self._indices.simplified(position)
+        first = symbolic.substitute(position, {lane: 0})
+        offsets = []
+        for each in range(lanes):
+            offset = symbolic.substitute(position, {lane: each}) - first
+            if not isinstance(offset, int):
+                return 0, None
+            offsets.append(offset)
+        return first, offsets
+
+    def _pointers(self, buffer: Buffer, position: Dim) -> Value:
+        lanes, element = self._indices.lanes, type_of(_stored_dtype(buffer))
+        first, offsets = self._lane_offsets(position)
+        steps = constant_vector(offsets, "int64") if offsets else self._indices.value(position)
+        base, steps = self.address(buffer, first), self._out.spread(steps, lanes)
+        return Value(
+            self._out.pure(f"getelementptr {element}, ptr {base}, {steps.typed}"), "pointer", lanes
+        )
+
+    def _all_or(self, mask: Value | None) -> Value:
+        return self._out.spread(mask or constant(True, "bool"), self._indices.lanes)
+
+    def _read(self, pointer: str, dtype: str, lanes: int) -> Value:
+        text = f"load {type_of(dtype, lanes)}, ptr {pointer}, align {dtypes.itemsize(dtype)}"
+        return Value(self._out.effect(text), dtype, lanes)
+
+    def _write(self, pointer: str, value: Value) -> None:
+        self._out.write(f"store {value.typed}, ptr {pointer}, align {dtypes.itemsize(value.dtype)}")
+
+
+def _stored_dtype(buffer: Buffer) -> str:
+    return "uint8" if buffer.dtype == "bool" else buffer.dtype
+
+
+def _alignment(value: Value) -> Value:
+    return constant(dtypes.itemsize(value.dtype), "int32")

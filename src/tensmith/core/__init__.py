@@ -1,0 +1,1 @@
+"""Data types, symbolic sizes, targets, options and errors: what every stage shares."""

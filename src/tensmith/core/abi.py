@@ -1,0 +1,43 @@
+"""The contract between generated code and the runtime. Stored packages depend on it.
+
+Every kernel, and the driver, is a C function
+
+    int32_t kernel(void **buffers, const int64_t *sizes, Context *context);
+
+that returns 0 or a `Status`. The driver adds ``STATUS_LIMIT * step`` to say which step failed.
+
+    typedef int32_t Task(void *closure, int64_t begin, int64_t end, int64_t thread);
+    struct Context {
+        int32_t (*launch)(Context *context, Task *task, void *closure, int64_t count);
+        void *pool;               // belongs to `launch`
+        char *scratch;            // for allocations outside parallel loops
+        char *thread_scratch;     // thread t owns the bytes from t * thread_stride on
+        int64_t thread_stride;
+    };
+"""
+
+import enum
+
+CONTEXT_FIELDS = ("launch", "pool", "scratch", "thread_scratch", "thread_stride")
+ALIGNMENT = 64
+STATUS_LIMIT = 16
+DRIVER_NAME = "tensmith_run"
+
+
+class Status(enum.IntFlag):
+    BAD_INDEX = 1
+    DIVISION_BY_ZERO = 2
+    OUT_OF_MEMORY = 4
+
+
+def describe_status(status: int) -> str:
+    causes = {
+        Status.BAD_INDEX: "an index is out of range",
+        Status.DIVISION_BY_ZERO: "an integer was divided by zero",
+        Status.OUT_OF_MEMORY: "there is not enough memory",
+    }
+    return " and ".join(text for flag, text in causes.items() if status & flag)
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT

@@ -1,0 +1,102 @@
+"""What we know of processors: the named ones, and the one we run on.
+
+Code is always generated for a baseline processor plus a listed set of features, so a package
+can state exactly what it needs, and the runtime can refuse it before an illegal instruction.
+"""
+
+import functools
+from pathlib import Path
+
+import llvmlite.binding as llvm
+
+_V2 = ("sse3", "ssse3", "sse4.1", "sse4.2", "popcnt")
+_AVX = (*_V2, "avx")
+_V3 = (*_AVX, "avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
+_V4 = (*_V3, "avx512f", "avx512cd", "avx512bw", "avx512dq", "avx512vl")
+_AVX_VNNI = (*_V3, "avxvnni")
+_AVX512_VNNI = (*_V4, "avx512vnni")
+_NEON = ("neon",)
+_NEON_DOT = (*_NEON, "dotprod")
+
+
+def _named(*families: tuple[tuple[str, ...], str]) -> dict[str, tuple[str, ...]]:
+    return {name: features for features, names in families for name in names.split()}
+
+
+CPU_FEATURES = {
+    "x86_64": _named(
+        ((), "generic x86-64"),
+        (("sse3", "ssse3"), "core2"),
+        (_V2, "x86-64-v2 nehalem corei7 westmere silvermont goldmont goldmont-plus tremont"),
+        (_AVX, "sandybridge corei7-avx ivybridge core-avx-i"),
+        (_V3, "x86-64-v3 haswell core-avx2 broadwell skylake znver1 znver2 znver3"),
+        (_AVX_VNNI, "alderlake raptorlake meteorlake arrowlake lunarlake sierraforest"),
+        (_V4, "x86-64-v4 skylake-avx512 cannonlake"),
+        (_AVX512_VNNI, "cascadelake cooperlake icelake-client icelake-server tigerlake"),
+        (_AVX512_VNNI, "rocketlake znver4"),
+        ((*_AVX512_VNNI, "avxvnni"), "sapphirerapids emeraldrapids graniterapids znver5"),
+    ),
+    "aarch64": _named(
+        (_NEON, "generic cortex-a35 cortex-a53 cortex-a57 cortex-a72 cortex-a73 carmel"),
+        (_NEON_DOT, "cortex-a55 cortex-a75 cortex-a76 cortex-a77 cortex-a78 cortex-a710"),
+        (_NEON_DOT, "cortex-x1 neoverse-n1 neoverse-n2 neoverse-v1 neoverse-v2"),
+        (_NEON_DOT, "apple-m1 apple-m2 apple-m3 apple-m4"),
+    ),
+}
+KNOWN_FEATURES = {"x86_64": (*_AVX512_VNNI, "avxvnni"), "aarch64": _NEON_DOT}
+
+# Turning a feature on turns these on too, and turning one of these off turns it off.
+IMPLIED_FEATURES = {
+    "ssse3": ("sse3",),
+    "sse4.1": ("ssse3",),
+    "sse4.2": ("sse4.1",),
+    "avx": ("sse4.2",),
+    "avx2": ("avx",),
+    "fma": ("avx",),
+    "f16c": ("avx",),
+    "avxvnni": ("avx2",),
+    "avx512f": ("avx2", "fma", "f16c"),
+    **dict.fromkeys(("avx512cd", "avx512bw", "avx512dq", "avx512vl", "avx512vnni"), ("avx512f",)),
+    "dotprod": ("neon",),
+}
+
+
+def architecture_of(triple: str) -> str:
+    name = triple.split("-")[0]
+    return {"arm64": "aarch64", "amd64": "x86_64"}.get(name, name)
+
+
+def system_of(triple: str) -> str:
+    for system, marks in (("macOS", ("darwin", "macos")), ("Windows", ("windows",))):
+        if any(mark in triple for mark in marks):
+            return system
+    return "Linux" if "linux" in triple else "an unknown system"
+
+
+@functools.cache
+def host_triple() -> str:
+    return str(llvm.get_process_triple())
+
+
+@functools.cache
+def host_features() -> frozenset[str]:
+    architecture = architecture_of(host_triple())
+    try:
+        present = {name for name, enabled in llvm.get_host_cpu_features().items() if enabled}
+    except RuntimeError:  # LLVM cannot ask every system
+        present = set()
+    baseline = CPU_FEATURES.get(architecture, {}).get("generic", ())
+    return frozenset(present.intersection(KNOWN_FEATURES.get(architecture, ())).union(baseline))
+
+
+@functools.cache
+def host_cache_bytes(level: int) -> int | None:
+    """The size of a core's data cache, where the system tells."""
+    for index in sorted(Path("/sys/devices/system/cpu/cpu0/cache").glob("index*")):
+        try:
+            kind, size = (index / "type").read_text(), (index / "size").read_text().strip()
+            if int((index / "level").read_text()) == level and not kind.startswith("Instruction"):
+                return int(size[:-1]) * {"K": 1 << 10, "M": 1 << 20}[size[-1]] or None
+        except (OSError, ValueError, LookupError):
+            continue
+    return None

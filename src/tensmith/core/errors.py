@@ -1,0 +1,49 @@
+"""Every error that Tensmith raises on purpose."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class TensmithError(Exception):
+    """Base of all Tensmith errors. The message is written for the user."""
+
+
+class ModelError(TensmithError):
+    """A model cannot be read, or its graph makes no sense."""
+
+
+class UnsupportedError(ModelError):
+    """A valid model needs something that Tensmith cannot compile."""
+
+
+class ScheduleError(TensmithError):
+    """A tensor expression or its schedule is illegal."""
+
+
+class OptionError(TensmithError, ValueError):
+    """A target, a pass name or another option is wrong."""
+
+
+class InputError(TensmithError, ValueError):
+    """An input or weight is missing, or has the wrong name, shape or data type."""
+
+
+class PackageError(TensmithError):
+    """A package, library, graph JSON or params file is damaged or does not suit this machine."""
+
+
+class ExecutionError(TensmithError):
+    """Generated code met a bad index, divided an integer by zero, or ran out of memory."""
+
+
+def listing(names: Iterable[object], limit: int = 12) -> str:
+    """Quoted names for a message, cut short when there are many."""
+    quoted = [repr(name) for name in names]
+    more = f" and {len(quoted) - limit} more" if len(quoted) > limit else ""
+    return ", ".join(quoted[:limit]) + more or "none"
+
+
+def suggestion(word: object, known: Iterable[str]) -> str:
+    """A "did you mean" hint, or nothing when no known name is close."""
+    close = difflib.get_close_matches(str(word), list(known), n=1)
+    return f" (did you mean {close[0]!r}?)" if close else ""

@@ -1,0 +1,134 @@
+"""`PassContext`: which passes run, and who watches them."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from tensmith.core.errors import OptionError, listing, suggestion
+
+MAX_OPT_LEVEL = 4
+MAX_FUSED_OPERATORS = 64
+
+# The level from which each pass runs.
+PASS_LEVELS = {
+    "DeadCodeElimination": 0,
+    "SimplifyInference": 0,
+    "AlterOpLayout": 0,
+    "PlanMemory": 0,
+    "FuseOps": 1,
+    "FoldConstant": 2,
+    "FoldScaleAxis": 3,
+    "EliminateCommonSubexpr": 3,
+    "CanonicalizeOps": 3,
+    "ConvertLayout": 3,
+}
+_CONFIG_DEFAULTS: dict[str, Any] = {
+    "relay.FuseOps.max_depth": MAX_FUSED_OPERATORS,
+    "tir.add_lower_pass": (),
+    "tir.disable_vectorize": False,
+}
+
+
+@dataclass(frozen=True)
+class PassInfo:
+    """What a trace callback is told about a pass."""
+
+    name: str
+    opt_level: int
+
+
+Trace = Callable[[Any, PassInfo, bool], object]
+
+
+class PassContext:
+    """Options for every compile inside a ``with`` block.
+
+    A pass runs if it is required or the level includes it, unless it is disabled.
+    ``trace(graph, info, is_before)`` is called before and after each pass.
+    """
+
+    def __init__(
+        self,
+        opt_level: int = 3,
+        required_pass: Iterable[str] | None = None,
+        disabled_pass: Iterable[str] | None = None,
+        trace: Trace | None = None,
+        config: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.opt_level = _checked_level(opt_level)
+        self.required_pass = _checked_names(required_pass)
+        self.disabled_pass = _checked_names(disabled_pass)
+        if trace is not None and not callable(trace):
+            raise OptionError("trace must be a function of (graph, info, is_before)")
+        self.trace = trace
+        self.config = _checked_config(config or {})
+
+    @staticmethod
+    def current() -> PassContext:
+        """The innermost context of this thread, or the defaults."""
+        stack = _stack.get()
+        return stack[-1] if stack else PassContext()
+
+    def at_level(self, opt_level: int) -> PassContext:
+        """A copy with another optimisation level."""
+        changed = copy.copy(self)
+        changed.opt_level = _checked_level(opt_level)
+        return changed
+
+    def enables(self, name: str) -> bool:
+        wanted = name in self.required_pass or PASS_LEVELS[name] <= self.opt_level
+        return wanted and name not in self.disabled_pass
+
+    def __enter__(self) -> PassContext:
+        _stack.set((*_stack.get(), self))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _stack.set(_stack.get()[:-1])
+
+
+_stack: ContextVar[tuple[PassContext, ...]] = ContextVar("pass_contexts", default=())
+
+
+def _is_int_between(value: object, least: int, most: float) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and least <= value <= most
+
+
+def _checked_level(level: int) -> int:
+    if not _is_int_between(level, 0, MAX_OPT_LEVEL):
+        raise OptionError(f"opt_level must be an integer from 0 to {MAX_OPT_LEVEL}, not {level!r}")
+    return level
+
+
+def _checked_names(names: Iterable[str] | None) -> frozenset[str]:
+    listed = [names] if isinstance(names, str) else list(names or ())
+    for name in listed:
+        if not isinstance(name, str) or name not in PASS_LEVELS:
+            hint = suggestion(name, PASS_LEVELS)
+            raise OptionError(f"unknown pass {name!r}{hint}; the passes are {listing(PASS_LEVELS)}")
+    return frozenset(listed)
+
+
+def _checked_config(given: Mapping[str, Any]) -> dict[str, Any]:
+    for key in given:
+        if key not in _CONFIG_DEFAULTS:
+            raise OptionError(f"unknown config key {key!r}; use {listing(_CONFIG_DEFAULTS)}")
+    config = {**_CONFIG_DEFAULTS, **given}
+    if not _is_int_between(config["relay.FuseOps.max_depth"], 1, float("inf")):
+        raise OptionError("relay.FuseOps.max_depth must be a positive integer")
+    if not isinstance(config["tir.disable_vectorize"], bool):
+        raise OptionError("tir.disable_vectorize must be true or false")
+    passes = config["tir.add_lower_pass"]
+    if not isinstance(passes, list | tuple) or not all(map(_is_lower_pass, passes)):
+        raise OptionError("tir.add_lower_pass must be a list of (phase, function) pairs")
+    return config
+
+
+def _is_lower_pass(entry: object) -> bool:
+    if not isinstance(entry, list | tuple) or len(entry) != 2:
+        return False
+    return _is_int_between(entry[0], 0, float("inf")) and callable(entry[1])

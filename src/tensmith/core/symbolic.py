@@ -1,0 +1,356 @@
+"""Symbolic integers, for tensor sizes and loop indices alike.
+
+A `Sym` is a polynomial over atoms, always in one canonical form, so ``==`` compares meaning as
+far as the form can. Symbols know their range, which lets arithmetic simplify as it goes: with
+``j`` below 16, ``(i * 16 + j) // 16`` is ``i``. Whatever turns out constant is a plain `int`.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias
+
+Monomial: TypeAlias = "tuple[Atom, ...]"
+Limit: TypeAlias = float  # an int, or an infinity where there is no limit
+
+_serials = itertools.count()
+
+
+class Sym:
+    """``const + sum(coefficient * product of atoms)``, known to lie in ``[lo, hi]``."""
+
+    __slots__ = ("_hash", "const", "hi", "key", "lo", "symbols", "terms")
+    __array_ufunc__ = None  # NumPy scalars defer to our reflected operators
+
+    def __init__(self, terms: tuple[tuple[Monomial, int], ...], const: int) -> None:
+        self.terms, self.const = terms, const
+        self.lo: Limit = const
+        self.hi: Limit = const
+        self.symbols: frozenset[Symbol] = frozenset()
+        for monomial, coefficient in terms:
+            lo: Limit = coefficient
+            hi: Limit = coefficient
+            for atom in monomial:
+                ends = [a * b if a and b else 0 for a in (lo, hi) for b in (atom.lo, atom.hi)]
+                lo, hi = min(ends), max(ends)
+                self.symbols |= atom.symbols
+            self.lo += lo
+            self.hi += hi
+        spelled = tuple([(_monomial_key(monomial), c) for monomial, c in terms])
+        # Keys start with the newest symbol, so terms sort from outer loops to inner ones.
+        self.key: tuple[Any, ...] = (terms[-1][0][-1].key[0], "poly", spelled, const)
+        self._hash = hash((terms, const))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Sym) and self.key == other.key)
+
+    def __add__(self, other: Dim) -> Dim:
+        return weighted_sum(((self, 1), (other, 1))) if _is_dim(other) else NotImplemented
+
+    def __sub__(self, other: Dim) -> Dim:
+        return weighted_sum(((self, 1), (other, -1))) if _is_dim(other) else NotImplemented
+
+    def __rsub__(self, other: int) -> Dim:
+        return weighted_sum(((self, -1), (other, 1))) if _is_dim(other) else NotImplemented
+
+    def __neg__(self) -> Dim:
+        return weighted_sum(((self, -1),))
+
+    def __mul__(self, other: Dim) -> Dim:
+        if isinstance(other, int):
+            return self if other == 1 else weighted_sum(((self, other),))
+        if not isinstance(other, Sym):
+            return NotImplemented
+        terms: dict[Monomial, int] = {}
+        for left, a in (*self.terms, ((), self.const)):
+            for right, b in (*other.terms, ((), other.const)):
+                monomial = tuple(sorted(left + right, key=sort_key))
+                terms[monomial] = terms.get(monomial, 0) + a * b
+        const = terms.pop(())
+        return polynomial(terms.items(), const)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __floordiv__(self, other: Dim) -> Dim:
+        return _divide(self, other)[0] if _is_dim(other) else NotImplemented
+
+    def __rfloordiv__(self, other: int) -> Dim:
+        return _divide(other, self)[0] if _is_dim(other) else NotImplemented
+
+    def __mod__(self, other: Dim) -> Dim:
+        return _divide(self, other)[1] if _is_dim(other) else NotImplemented
+
+    def __rmod__(self, other: int) -> Dim:
+        return _divide(other, self)[1] if _is_dim(other) else NotImplemented
+
+    def __repr__(self) -> str:
+        text = ""
+        for monomial, coefficient in self.terms:
+            alone = len(monomial) == 1 and coefficient == 1
+            factors = [repr(atom) if alone else _bracketed(atom) for atom in monomial]
+            if abs(coefficient) != 1:
+                factors.append(str(abs(coefficient)))
+            text += f" {'-' if coefficient < 0 else '+'} {' * '.join(factors)}"
+        if text.startswith(" -"):
+            return f"{self.const}{text}" if self.const else f"-{text[3:]}"
+        sign = "-" if self.const < 0 else "+"
+        return f"{text[3:]} {sign} {abs(self.const)}" if self.const else text[3:]
+
+
+Dim: TypeAlias = int | Sym
+Shape: TypeAlias = tuple[Dim, ...]
+
+
+class Atom(Sym):
+    """A polynomial that is a single factor."""
+
+    __slots__ = ()
+
+    def __init__(self, key: tuple[Any, ...], digest: int, lo: Limit, hi: Limit) -> None:
+        self.terms, self.const = (((self,), 1),), 0
+        self.key, self._hash, self.lo, self.hi = key, digest, lo, hi
+
+
+class Symbol(Atom):
+    """A size, which is never negative, or a loop index in ``range(extent)``."""
+
+    __slots__ = ("extent", "name")
+
+    def __init__(self, name: str, extent: Dim | None = None, *, signed: bool = False) -> None:
+        serial = next(_serials)
+        hi = math.inf if extent is None else max(highest(extent) - 1, 0)
+        super().__init__((serial, ""), hash(serial), -math.inf if signed else 0, hi)
+        self.name, self.extent = name, extent
+        self.symbols = frozenset((self,))
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Compound(Atom):
+    """``//``, ``%`` or ``min`` of arguments that no rule could simplify."""
+
+    __slots__ = ("args", "kind")
+
+    def __init__(self, kind: str, args: tuple[Dim, ...], lo: Limit, hi: Limit) -> None:
+        keys = tuple([sort_key(arg) for arg in args])
+        super().__init__((max(key[0] for key in keys), kind, keys), hash((kind, args)), lo, hi)
+        self.kind, self.args = kind, args
+        self.symbols = frozenset().union(*[symbols_of(arg) for arg in args])
+
+    def rebuilt(self, args: list[Dim]) -> Dim:
+        if self.kind == "min":
+            return minimum(*args)
+        if args[1] == 0:  # only in a loop that never runs
+            return 0
+        return args[0] // args[1] if self.kind == "//" else args[0] % args[1]
+
+    def __repr__(self) -> str:
+        if self.kind == "min":
+            return f"min({', '.join(map(repr, self.args))})"
+        return f"{_bracketed(self.args[0])} {self.kind} {_bracketed(self.args[1])}"
+
+
+def lowest(dim: Dim) -> Limit:
+    return dim if isinstance(dim, int) else dim.lo
+
+
+def highest(dim: Dim) -> Limit:
+    return dim if isinstance(dim, int) else dim.hi
+
+
+def symbols_of(dim: Dim) -> frozenset[Symbol]:
+    return frozenset() if isinstance(dim, int) else dim.symbols
+
+
+def terms_of(dim: Dim) -> tuple[tuple[Monomial, int], ...]:
+    return () if isinstance(dim, int) else dim.terms
+
+
+def constant_of(dim: Dim) -> int:
+    return dim if isinstance(dim, int) else dim.const
+
+
+def sort_key(dim: Dim) -> tuple[Any, ...]:
+    return (-1, "int", dim) if isinstance(dim, int) else dim.key
+
+
+def polynomial(terms: Iterable[tuple[Monomial, int]], const: int = 0) -> Dim:
+    """The canonical form of a sum of distinct monomials."""
+    kept = [term for term in terms if term[1]]
+    if not kept:
+        return const
+    if len(kept) > 1:
+        kept.sort(key=lambda term: _monomial_key(term[0]))
+    elif const == 0 and kept[0][1] == 1 and len(kept[0][0]) == 1:
+        return kept[0][0][0]
+    return Sym(tuple(kept), const)
+
+
+def weighted_sum(parts: Iterable[tuple[Dim, int]]) -> Dim:
+    terms: dict[Monomial, int] = {}
+    const = 0
+    for dim, weight in parts:
+        if isinstance(dim, int):
+            const += dim * weight
+            continue
+        const += dim.const * weight
+        for monomial, coefficient in dim.terms:
+            terms[monomial] = terms.get(monomial, 0) + coefficient * weight
+    return polynomial(terms.items(), const)
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    result: Dim = 1
+    for dim in dims:
+        result = dim if result == 1 else result * dim
+    return result
+
+
+def ceil_div(dim: Dim, divisor: Dim) -> Dim:
+    return (dim + divisor - 1) // divisor
+
+
+def minimum(*dims: Dim) -> Dim:
+    kept: list[Dim] = []
+    for dim in (choice for dim in dims for choice in choices_of_minimum(dim)):
+        if not any(lowest(dim - other) >= 0 for other in kept):
+            kept = [other for other in kept if lowest(other - dim) < 0] + [dim]
+    if len(kept) == 1:
+        return kept[0]
+    kept.sort(key=sort_key)
+    return Compound("min", tuple(kept), min(map(lowest, kept)), min(map(highest, kept)))
+
+
+def maximum(*dims: Dim) -> Dim:
+    return -minimum(*[-dim for dim in dims])
+
+
+def choices_of_minimum(dim: Dim) -> list[Dim]:
+    """Values whose least is `dim`: ``x + min(a, b)`` gives ``x + a`` and ``x + b``."""
+    for (atom, *others), weight in terms_of(dim):
+        if weight > 0 and not others and isinstance(atom, Compound) and atom.kind == "min":
+            rest = dim - atom * weight
+            return [c for arg in atom.args for c in choices_of_minimum(rest + arg * weight)]
+    return [dim]
+
+
+def substitute(dim: Dim, values: Mapping[Any, Dim]) -> Dim:
+    """Replace atoms, which are usually symbols, all at once."""
+    if isinstance(dim, int):
+        return dim
+    if isinstance(dim, Atom):
+        if dim in values:
+            return values[dim]
+        if not isinstance(dim, Compound):
+            return dim
+        args = [substitute(arg, values) for arg in dim.args]
+        same = all(new is old for new, old in zip(args, dim.args, strict=True))
+        return dim if same else dim.rebuilt(args)
+    parts: list[tuple[Dim, int]] = [(dim.const, 1)]
+    changed = False
+    for monomial, coefficient in dim.terms:
+        factors = [substitute(atom, values) for atom in monomial]
+        changed = changed or any(new is not old for new, old in zip(factors, monomial, strict=True))
+        parts.append((product(factors), coefficient))
+    return weighted_sum(parts) if changed else dim
+
+
+def linear_coefficient(dim: Dim, symbol: Symbol) -> Dim | None:
+    """``k`` if `dim` is ``k * symbol + rest`` and neither holds `symbol`, otherwise None."""
+    found: Dim = 0
+    for monomial, coefficient in terms_of(dim):
+        holders = [atom for atom in monomial if symbol in atom.symbols]
+        if holders and (len(holders) > 1 or holders[0] is not symbol):
+            return None
+        if holders:
+            found += product(atom for atom in monomial if atom is not symbol) * coefficient
+    return found
+
+
+def _divide(dim: Dim, divisor: Dim) -> tuple[Dim, Dim]:
+    """Floor quotient and remainder. A symbolic divisor is taken to be positive."""
+    if isinstance(divisor, Sym):
+        return _divide_by_symbolic(dim, divisor)
+    if isinstance(dim, int) or divisor == 0:
+        return divmod(constant_of(dim), divisor)
+    if divisor < 0:
+        quotient, remainder = _divide(-dim, -divisor)
+        return quotient, -remainder
+    whole, rest = _split_multiples(dim, divisor)
+    if isinstance(rest, int):
+        return whole, rest
+    lo, hi = _floor(rest.lo, divisor), _floor(rest.hi, divisor)
+    if lo == hi:
+        return whole + int(lo), rest - int(lo) * divisor
+    # (4 * a + b) // 8 is a // 2 when b stays below 4.
+    for step in sorted({math.gcd(c, divisor) for _, c in rest.terms} - {1}, reverse=True):
+        coarse, fine = _split_multiples(rest, step)
+        if lowest(fine) >= 0 and highest(fine) < step:
+            quotient, remainder = _divide(coarse, divisor // step)
+            return whole + quotient, remainder * step + fine
+    quotient = Compound("//", (rest, divisor), lo, hi)
+    remainder = Compound("%", (rest, divisor), 0, divisor - 1)
+    for (atom, *others), weight in rest.terms:
+        if others or not isinstance(atom, Compound) or not isinstance(atom.args[1], int):
+            continue
+        if atom.kind == "//" and weight == 1:
+            merged = (rest - atom) * atom.args[1] + atom.args[0]
+            quotient = merged // (atom.args[1] * divisor)
+        elif atom.kind == "%" and (atom.args[1] * weight) % divisor == 0:
+            remainder = (rest + (atom.args[0] - atom) * weight) % divisor
+    return whole + quotient, remainder
+
+
+def _split_multiples(dim: Sym, step: int) -> tuple[Dim, Dim]:
+    """``(a, b)`` with ``dim == a * step + b``, where `a` takes every term it can."""
+    whole = [(monomial, c // step) for monomial, c in dim.terms if c % step == 0]
+    rest = [(monomial, c) for monomial, c in dim.terms if c % step]
+    return polynomial(whole, dim.const // step), polynomial(rest, dim.const % step)
+
+
+def _divide_by_symbolic(dim: Dim, divisor: Sym) -> tuple[Dim, Dim]:
+    leading, weight = max(divisor.terms, key=lambda term: len(term[0]))
+    whole: Dim = 0
+    for monomial, coefficient in terms_of(dim):
+        factors = list(monomial)
+        if coefficient % weight == 0 and all(factors.count(a) >= leading.count(a) for a in leading):
+            for atom in leading:
+                factors.remove(atom)
+            whole += product(factors) * (coefficient // weight)
+    rest = dim - whole * divisor
+    if lowest(rest) < 0:
+        whole, rest = 0, dim
+    largest = {s: s.extent - 1 for s in symbols_of(rest) if s.extent is not None}
+    grows = all(c > 0 and all(isinstance(a, Symbol) for a in m) for m, c in terms_of(rest))
+    if rest == 0 or (
+        grows and lowest(rest) >= 0 and lowest(divisor - substitute(rest, largest)) > 0
+    ):
+        return whole, rest
+    least = max(divisor.lo, 1)
+    lo, hi = min(lowest(rest), 0), max(_floor(highest(rest), int(least)), 0)
+    quotient = Compound("//", (rest, divisor), lo, hi)
+    return whole + quotient, Compound("%", (rest, divisor), 0, max(divisor.hi - 1, 0))
+
+
+def _floor(limit: Limit, divisor: int) -> Limit:
+    return limit if math.isinf(limit) else limit // divisor
+
+
+def _is_dim(value: object) -> bool:
+    return isinstance(value, int | Sym)
+
+
+def _monomial_key(monomial: Monomial) -> tuple[Any, ...]:
+    return tuple([atom.key for atom in reversed(monomial)])
+
+
+def _bracketed(dim: Dim) -> str:
+    plain = isinstance(dim, int | Symbol) or (isinstance(dim, Compound) and dim.kind == "min")
+    return repr(dim) if plain else f"({dim!r})"

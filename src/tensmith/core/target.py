@@ -1,0 +1,155 @@
+"""Targets: the processor that code is generated for, from classic target strings."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import llvmlite.binding as llvm
+
+from tensmith.core import cpus
+from tensmith.core.errors import OptionError, listing, suggestion
+
+_OPTIONS = ("mcpu", "mtriple", "mattr")
+# Classic options that change nothing here, accepted so that old target strings still parse.
+_IGNORED_OPTIONS = ("keys", "device", "model", "tag", "num-cores", "opt-level")
+_ALWAYS_PRESENT = ("sse", "sse2", "fp-armv8", "v8a")
+
+
+@dataclass(frozen=True)
+class Target:
+    """A processor. `cpu` only tunes the code; `features` alone decide which instructions appear."""
+
+    triple: str
+    cpu: str
+    features: frozenset[str]
+    l1_bytes: int = 32 << 10
+    l2_bytes: int = 512 << 10
+
+    @staticmethod
+    def parse(target: TargetLike) -> Target:
+        """Read ``"llvm -mcpu=skylake-avx512"``, or the same as a dictionary or JSON object."""
+        if isinstance(target, Target):
+            return target
+        options = _read_options(target)
+        triple = _full_triple(options["mtriple"]) if "mtriple" in options else cpus.host_triple()
+        architecture = cpus.architecture_of(triple)
+        if architecture not in cpus.CPU_FEATURES:
+            raise OptionError(f"cannot compile for {triple!r}: only x86_64 and aarch64 are targets")
+        cpu = options.get("mcpu", "generic" if "mtriple" in options else "native")
+        changes = [change for change in options.get("mattr", "").split(",") if change]
+        if cpu == "native" and architecture == cpus.architecture_of(cpus.host_triple()):
+            return Target(
+                triple,
+                llvm.get_host_cpu_name(),
+                _changed_features(set(cpus.host_features()), changes, architecture),
+                cpus.host_cache_bytes(1) or Target.l1_bytes,
+                cpus.host_cache_bytes(2) or Target.l2_bytes,
+            )
+        named = cpus.CPU_FEATURES[architecture]
+        if cpu not in named:
+            elsewhere = [other for other, names in cpus.CPU_FEATURES.items() if cpu in names]
+            hint = f" (add -mtriple={elsewhere[0]}-linux-gnu)" if elsewhere else ""
+            hint = hint or suggestion(cpu, named)
+            raise OptionError(f"unknown {architecture} CPU {cpu!r}{hint}; known: {' '.join(named)}")
+        return Target(triple, cpu, _changed_features(set(named[cpu]), changes, architecture))
+
+    @property
+    def architecture(self) -> str:
+        return cpus.architecture_of(self.triple)
+
+    @property
+    def vector_bytes(self) -> int:
+        return 64 if "avx512f" in self.features else 32 if "avx" in self.features else 16
+
+    @property
+    def vector_registers(self) -> int:
+        return 32 if self.architecture == "aarch64" or "avx512f" in self.features else 16
+
+    @property
+    def has_fused_multiply_add(self) -> bool:
+        return self.architecture == "aarch64" or "fma" in self.features
+
+    def __str__(self) -> str:
+        attributes = ",".join(f"+{feature}" for feature in sorted(self.features))
+        text = f"llvm -mtriple={self.triple} -mcpu={self.cpu}"
+        return f"{text} -mattr={attributes}" if attributes else text
+
+
+TargetLike: TypeAlias = Target | str | Mapping[str, Any]
+
+
+def _read_options(target: str | Mapping[str, Any]) -> dict[str, str]:
+    if isinstance(target, str) and target.lstrip().startswith("{"):
+        try:
+            target = json.loads(target)
+        except (ValueError, RecursionError) as error:
+            raise OptionError(f"the target is not valid JSON: {error}") from None
+    if isinstance(target, Mapping):
+        kind = target.get("kind")
+        pairs = [
+            (key, ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value))
+            for key, value in target.items()
+            if key != "kind"
+        ]
+    elif isinstance(target, str):
+        kind, *words = target.split() or [""]
+        pairs = []
+        while words:
+            word = words.pop(0)
+            key, equals, value = word.lstrip("-").partition("=")
+            if not word.startswith("-"):
+                raise OptionError(f"expected -option=value in target {target!r}, found {word!r}")
+            if not equals and words and not words[0].startswith("-"):
+                value = words.pop(0)
+            pairs.append((key, value.strip("'\"")))
+    else:
+        raise OptionError(f"a target is a string such as 'llvm', not {type(target).__name__}")
+    if kind != "llvm":
+        raise OptionError(f"unknown target kind {kind!r}; the only kind is 'llvm'")
+    options: dict[str, str] = {}
+    for key, value in pairs:
+        if key not in _OPTIONS + _IGNORED_OPTIONS:
+            raise OptionError(f"unknown target option {key!r}; use {listing(_OPTIONS)}")
+        if key in options:
+            raise OptionError(f"target option {key!r} is given twice")
+        options[key] = value
+    return options
+
+
+def _full_triple(triple: str) -> str:
+    """Spell out the vendor, because LLVM silently misreads a triple that lacks it."""
+    parts = triple.split("-")
+    if not re.fullmatch(r"[\w.]+(-[\w.]+){0,3}", triple, re.ASCII):
+        raise OptionError(f"{triple!r} is not a target triple such as 'aarch64-linux-gnu'")
+    if len(parts) == 1:
+        parts += ["linux", "gnu"]
+    if parts[1] == "linux":
+        parts.insert(1, "unknown")
+    full = "-".join([cpus.architecture_of(triple), *parts[1:]])
+    if cpus.system_of(full) not in ("Linux", "macOS"):
+        raise OptionError(f"cannot compile for {triple!r}: the system must be Linux or macOS")
+    return full
+
+
+def _changed_features(features: set[str], changes: list[str], architecture: str) -> frozenset[str]:
+    def with_implied(feature: str) -> set[str]:
+        return {feature}.union(*map(with_implied, cpus.IMPLIED_FEATURES.get(feature, ())))
+
+    known = cpus.KNOWN_FEATURES[architecture]
+    for change in changes:
+        feature, wanted = change.lstrip("+-"), not change.startswith("-")
+        if feature in _ALWAYS_PRESENT and wanted:
+            continue
+        if feature not in known:
+            raise OptionError(
+                f"unknown {architecture} feature {change!r}; known: {' '.join(known)}"
+            )
+        if wanted:
+            features |= with_implied(feature)
+        else:
+            features = {other for other in features if feature not in with_implied(other)}
+    return frozenset(features.union(cpus.CPU_FEATURES[architecture]["generic"]))

@@ -1,0 +1,145 @@
+"""The container of packages and libraries: a plain tar with a versioned, checksummed manifest.
+
+Members are read in place and never extracted, so their names cannot reach the file system.
+"""
+
+import contextlib
+import io
+import json
+import os
+import tarfile
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, BinaryIO
+
+from tensmith import __version__
+from tensmith.core.errors import PackageError
+from tensmith.core.files import PathLike, atomic_write
+
+FORMAT_VERSION = 1
+MAX_MEMBERS = 100_000
+MAX_JSON_BYTES = 256 << 20
+_MANIFEST = "manifest.json"
+
+Chunks = Sequence[bytes | memoryview]
+
+
+def write_archive(path: PathLike, kind: str, members: Mapping[str, Chunks]) -> None:
+    """Each member is given in pieces, so that weights are written from where they lie."""
+    listed = {}
+    for name, chunks in members.items():
+        checksum = 0
+        for chunk in chunks:
+            checksum = zlib.crc32(chunk, checksum)
+        listed[name] = {"bytes": sum(map(len, chunks)), "crc32": checksum}
+    manifest = {"format": f"tensmith-{kind}", "version": FORMAT_VERSION, "writer": __version__}
+    with atomic_write(path) as file:
+        for name, chunks in {
+            _MANIFEST: json_chunks({**manifest, "members": listed}),
+            **members,
+        }.items():
+            header = tarfile.TarInfo(name)
+            header.size = sum(map(len, chunks))
+            file.write(header.tobuf(tarfile.GNU_FORMAT))
+            file.writelines(chunks)
+            file.write(bytes(-header.size % tarfile.BLOCKSIZE))
+        file.write(bytes(2 * tarfile.BLOCKSIZE))
+
+
+def json_chunks(value: Any) -> Chunks:
+    return [json.dumps(value).encode()]
+
+
+def looks_like_archive(path: PathLike) -> bool:
+    try:
+        with open(path, "rb") as file:
+            return file.read(262)[257:] == b"ustar"
+    except OSError:
+        return False
+
+
+class Member(io.RawIOBase):
+    """A stream that adds up the checksum of whatever is read from it."""
+
+    def __init__(self, file: BinaryIO, size: int) -> None:
+        self._file, self.remaining, self.checksum = file, size, 0
+
+    def readinto(self, target: Any) -> int:
+        view = memoryview(target)[: self.remaining]
+        count = int(self._file.readinto(view))  # type: ignore[attr-defined]
+        self.checksum = zlib.crc32(view[:count], self.checksum)
+        self.remaining -= count
+        return count
+
+
+class Archive:
+    def __init__(self, file: BinaryIO, label: str) -> None:
+        self._file, self.label = file, label
+        self._headers: dict[str, tarfile.TarInfo] = {}
+        with tarfile.open(fileobj=file, mode="r:") as tar:
+            for count, header in enumerate(tar):
+                if count >= MAX_MEMBERS:
+                    raise PackageError(f"{label} has more than {MAX_MEMBERS:,} members")
+                if header.isfile():
+                    self._headers[header.name.removeprefix("./")] = header
+        if _MANIFEST not in self._headers:
+            classic = (
+                "; classic TVM's packages must be compiled again"
+                if "mod.json" in self._headers
+                else ""
+            )
+            raise PackageError(f"{label} is not a Tensmith package: it has no {_MANIFEST}{classic}")
+        self._listed: dict[str, Any] = {}
+        manifest = self.read_json(_MANIFEST)
+        self.kind = manifest["format"].removeprefix("tensmith-")
+        if manifest["version"] > FORMAT_VERSION:
+            raise PackageError(
+                f"{label} has format version {manifest['version']}, and this Tensmith reads up to "
+                f"{FORMAT_VERSION}; upgrade Tensmith"
+            )
+        self._listed = manifest["members"]
+
+    @contextlib.contextmanager
+    def open(self, name: str) -> Iterator[Member]:
+        """The member must be read to its end; it is checked when the block is left."""
+        if name not in self._headers:
+            raise PackageError(f"{self.label} is damaged: {name} is missing")
+        header = self._headers[name]
+        self._file.seek(header.offset_data)
+        yield (member := Member(self._file, header.size))
+        found = {"bytes": header.size - member.remaining, "crc32": member.checksum}
+        if name != _MANIFEST and found != self._listed[name]:
+            raise PackageError(f"{self.label} is damaged: {name} does not match its checksum")
+
+    def read(self, name: str) -> bytes:
+        with self.open(name) as member:
+            if member.remaining > MAX_JSON_BYTES:
+                raise PackageError(f"{name} in {self.label} is over {MAX_JSON_BYTES >> 20} MiB")
+            return member.read(member.remaining) or b""
+
+    def read_json(self, name: str) -> Any:
+        return json.loads(self.read(name))
+
+
+@contextlib.contextmanager
+def open_archive(path: PathLike) -> Iterator[Archive]:
+    """Whatever is malformed inside the block becomes an error that names the file."""
+    if not isinstance(path, str | os.PathLike):
+        raise PackageError(f"expected the path of a package, not {type(path).__name__}")
+    label = os.fspath(path)
+    try:
+        with open(path, "rb") as file:
+            if not looks_like_archive(path):
+                raise PackageError(f"{label} is not a Tensmith package: it is not a plain tar file")
+            yield Archive(file, label)
+    except OSError as error:
+        raise PackageError(f"cannot read {label}: {error.strerror or error}") from None
+    except (
+        tarfile.TarError,
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        RecursionError,
+    ) as error:
+        raise PackageError(f"{label} is damaged or cut short: {error!r}") from None

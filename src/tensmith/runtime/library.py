@@ -1,0 +1,146 @@
+"""A library: compiled functions, ready to be called, saved or handed to an executor."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from tensmith.core import abi
+from tensmith.core.errors import ExecutionError, InputError, OptionError, listing
+from tensmith.core.files import PathLike
+from tensmith.runtime.archive import Archive, Chunks, json_chunks, open_archive, write_archive
+from tensmith.runtime.context import Context, Kernel
+from tensmith.runtime.linker import LinkedCode, require_runnable
+from tensmith.runtime.memory import address_of
+from tensmith.runtime.ndarray import Device
+from tensmith.runtime.signature import Signature
+from tensmith.runtime.timing import BenchmarkResult, Timer
+
+
+class Library:
+    """Machine code for one target. ``library[name]`` is a function over arrays.
+
+    Nothing is linked until it is called, so a library for another processor can still be saved.
+    """
+
+    def __init__(
+        self,
+        triple: str,
+        features: Sequence[str],
+        objects: Sequence[bytes],
+        signatures: Mapping[str, Signature],
+        sources: Mapping[str, Callable[[], str]] | None = None,
+        label: str = "the library",
+    ) -> None:
+        self.triple, self.features = triple, tuple(features)
+        self.signatures = dict(signatures)
+        self._objects, self._sources, self._label = list(objects), sources or {}, label
+        self._code: list[LinkedCode] = []
+        self._idle_contexts: list[Context] = []
+
+    def __getitem__(self, name: str) -> Callable[..., None]:
+        self._signature(name)
+        return lambda *args: self._prepare(name, args)()
+
+    def __call__(self, *args: Any) -> None:
+        """Call the library's only function."""
+        self._prepare(self.entry_name, args)()
+
+    @property
+    def entry_name(self) -> str:
+        if len(self.signatures) != 1:
+            raise InputError(
+                f"this library has several functions; pick one of {listing(self.signatures)}"
+            )
+        return next(iter(self.signatures))
+
+    def time_evaluator(
+        self,
+        func_name: str,
+        dev: Device | None = None,
+        number: int = 10,
+        repeat: int = 1,
+        min_repeat_ms: float = 0,
+    ) -> Callable[..., BenchmarkResult]:
+        """A function that takes the arguments of `func_name`, and times it."""
+        self._signature(func_name)
+        timer = Timer(number, repeat, min_repeat_ms)
+        return lambda *args: timer.measure(self._prepare(func_name, args))
+
+    def get_source(self, fmt: str = "ll") -> str:
+        """The loops (``tir``), LLVM text (``ll``) or assembly (``asm``) of a fresh library."""
+        if not self._sources:
+            raise OptionError(f"{self._label} was loaded from a file, which keeps no source")
+        if fmt not in self._sources:
+            raise OptionError(f"unknown source format {fmt!r}; use {listing(self._sources)}")
+        return self._sources[fmt]()
+
+    def export_library(self, path: PathLike) -> None:
+        """Save the code alone, as a ``.tar`` for `load_module`."""
+        if not os.fspath(path).endswith(".tar"):
+            raise OptionError(f"cannot write {os.fspath(path)}: a library's name must end in .tar")
+        write_archive(path, "library", self.archive_members())
+
+    def archive_members(self) -> dict[str, Chunks]:
+        objects: dict[str, Chunks] = {f"code/{i}.o": [code] for i, code in enumerate(self._objects)}
+        functions = {name: signature.to_json() for name, signature in self.signatures.items()}
+        index = {"triple": self.triple, "features": self.features, "objects": list(objects)}
+        return {"library.json": json_chunks({**index, "functions": functions}), **objects}
+
+    @staticmethod
+    def from_archive(archive: Archive) -> Library:
+        index = archive.read_json("library.json")
+        require_runnable(index["triple"], index["features"], archive.label)
+        signatures = {name: Signature.from_json(each) for name, each in index["functions"].items()}
+        objects = [archive.read(name) for name in index["objects"]]
+        return Library(index["triple"], index["features"], objects, signatures, label=archive.label)
+
+    def address(self, name: str) -> int:
+        """Where a function's code lies, for as long as this library lives."""
+        if not self._code:
+            require_runnable(self.triple, self.features, self._label)
+            symbols = {signature.symbol for signature in self.signatures.values()}
+            # Threads may race to link. Appending keeps whichever copy was already handed out.
+            self._code.append(LinkedCode(self._objects, symbols))
+        return self._code[0].address(self._signature(name).symbol)
+
+    def new_context(self, threads: int = 0) -> Context:
+        """A context with enough scratch memory for any of the functions."""
+        signatures = self.signatures.values()
+        scratch = max(signature.scratch_bytes for signature in signatures)
+        return Context(scratch, max(each.thread_scratch_bytes for each in signatures), threads)
+
+    def _signature(self, name: str) -> Signature:
+        if name not in self.signatures:
+            raise InputError(
+                f"{self._label} has no function {name!r}; it has {listing(self.signatures)}"
+            )
+        return self.signatures[name]
+
+    def _prepare(self, name: str, args: Sequence[Any]) -> Callable[[], None]:
+        arrays, sizes = self._signature(name).bind(name, args)
+        pointers = (ctypes.c_void_p * len(arrays))(*map(address_of, arrays))
+        run = functools.partial(
+            Kernel(self.address(name)), pointers, (ctypes.c_int64 * len(sizes))(*sizes)
+        )
+
+        def call(_keep_alive: object = arrays) -> None:
+            try:
+                context = self._idle_contexts.pop()
+            except IndexError:
+                context = self.new_context()
+            status = run(context.address)
+            self._idle_contexts.append(context)
+            if status:
+                raise ExecutionError(f"{abi.describe_status(status)} in {name}")
+
+        return call
+
+
+def load_module(path: PathLike) -> Library:
+    """The library that `Library.export_library` saved, or the one inside a package."""
+    with open_archive(path) as archive:
+        return Library.from_archive(archive)

@@ -1,0 +1,47 @@
+"""Aligned memory for arenas, scratch and weights."""
+
+import contextlib
+import itertools
+import mmap
+from collections.abc import Sequence
+
+import numpy as np
+
+from tensmith.core.abi import ALIGNMENT, aligned
+from tensmith.core.dtypes import Array
+from tensmith.core.errors import ExecutionError
+
+_HUGE_PAGE = 2 << 20
+
+
+def allocate(size: int) -> Array:
+    """`size` zeroed bytes on a cache line. Large blocks ask for huge pages, to spare the TLB."""
+    alignment = _HUGE_PAGE if size >= _HUGE_PAGE // 2 else ALIGNMENT
+    try:
+        if alignment == ALIGNMENT:
+            block = np.zeros(size + alignment, np.uint8)
+        else:
+            # Private, so that a forked child gets a copy of its own.
+            pages = mmap.mmap(-1, size + 2 * alignment, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            with contextlib.suppress(AttributeError, OSError):
+                pages.madvise(mmap.MADV_HUGEPAGE)
+            block = np.frombuffer(pages, np.uint8)
+    except (MemoryError, OSError, OverflowError, ValueError):
+        raise ExecutionError(f"there is not enough memory for {size:,} bytes") from None
+    start = -address_of(block) % alignment
+    return block[start : start + size]
+
+
+def allocate_many(sizes: Sequence[int]) -> list[Array]:
+    """Aligned blocks that share one allocation."""
+    starts = [0, *itertools.accumulate(map(aligned, sizes))]
+    block = allocate(starts[-1])
+    return [block[start : start + size] for start, size in zip(starts, sizes, strict=False)]
+
+
+def as_tensor(block: Array, shape: Sequence[int], dtype: str | np.dtype) -> Array:
+    return np.ndarray(tuple(shape), dtype, block)
+
+
+def address_of(array: Array) -> int:
+    return int(array.ctypes.data)

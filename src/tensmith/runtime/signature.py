@@ -1,0 +1,127 @@
+"""What a compiled function takes, and checking arguments against it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tensmith.core import symbolic
+from tensmith.core.dtypes import Array
+from tensmith.core.errors import InputError, listing
+from tensmith.core.size_json import size_from_json, size_to_json
+from tensmith.core.symbolic import Dim, Shape, Symbol
+from tensmith.runtime.ndarray import NDArray, as_numpy, conforming
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    shape: Shape
+    dtype: str
+    written: bool
+
+
+@dataclass(frozen=True)
+class Signature:
+    symbol: str
+    params: tuple[Parameter, ...]
+    sizes: tuple[Symbol, ...]
+    requirements: tuple[tuple[Dim, str], ...]  # a size that must not be negative, and why
+    scratch_bytes: int
+    thread_scratch_bytes: int
+
+    def unsolvable_sizes(self) -> list[Symbol]:
+        solved = {symbol for symbol, _, _ in self._solving_order()}
+        return [symbol for symbol in self.sizes if symbol not in solved]
+
+    def bind(self, name: str, args: Sequence[Any]) -> tuple[list[Array], list[int]]:
+        """Checked arrays, and the value of each symbolic size."""
+        if len(args) != len(self.params):
+            expected = listing(param.name for param in self.params)
+            raise InputError(
+                f"{name} takes {len(self.params)} arrays ({expected}), not {len(args)}"
+            )
+        labels = [f"argument {param.name!r} of {name}" for param in self.params]
+        given = [
+            as_numpy(a, label, p.dtype)
+            for a, label, p in zip(args, labels, self.params, strict=True)
+        ]
+        for array, label, param in zip(given, labels, self.params, strict=True):
+            if array.ndim != len(param.shape):
+                raise InputError(f"{label} must have shape {param.shape}, not {array.shape}")
+        sizes: dict[Symbol, int] = {}
+        for symbol, position, axis in self._solving_order():
+            size = symbolic.substitute(self.params[position].shape[axis], sizes)
+            offset = symbolic.constant_of(size)
+            sizes[symbol] = max(
+                (given[position].shape[axis] - offset) // symbolic.terms_of(size)[0][1], 0
+            )
+        arrays = []
+        for arg, array, label, param in zip(args, given, labels, self.params, strict=True):
+            shape = [symbolic.constant_of(symbolic.substitute(size, sizes)) for size in param.shape]
+            arrays.append(conforming(array, shape, param.dtype, label))
+            in_place = isinstance(arg, np.ndarray | NDArray) and arrays[-1] is array
+            if param.written and not (in_place and array.flags.writeable):
+                raise InputError(f"{label} is an output: it must be a writable, C-contiguous array")
+        for slack, complaint in self.requirements:
+            if symbolic.lowest(symbolic.substitute(slack, sizes)) < 0:
+                raise InputError(f"with sizes {sizes}, {complaint}")
+        return self._without_overlap(arrays, labels), [sizes[symbol] for symbol in self.sizes]
+
+    def _without_overlap(self, arrays: list[Array], labels: list[str]) -> list[Array]:
+        """Kernels assume that outputs alias nothing, so an input in their way is copied."""
+        for output, label, param in zip(arrays, labels, self.params, strict=True):
+            for position, other in enumerate(self.params):
+                if (
+                    param.written
+                    and other is not param
+                    and np.may_share_memory(output, arrays[position])
+                ):
+                    if other.written:
+                        raise InputError(f"{label} shares memory with the output {other.name!r}")
+                    arrays[position] = arrays[position].copy()
+        return arrays
+
+    def _solving_order(self) -> Iterator[tuple[Symbol, int, int]]:
+        """``(size, parameter, axis)`` for axes that give one more size, as ``2 * n + m`` does."""
+        solved: set[Symbol] = set()
+        for _ in self.sizes:
+            for position, param in enumerate(self.params):
+                for axis, size in enumerate(param.shape):
+                    unknown = list(symbolic.symbols_of(size) - solved)
+                    if len(unknown) == 1 and isinstance(
+                        symbolic.linear_coefficient(size, unknown[0]), int
+                    ):
+                        solved.add(unknown[0])
+                        yield unknown[0], position, axis
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "symbol": self.symbol,
+            "params": [
+                {**vars(p), "shape": [size_to_json(size, self.sizes) for size in p.shape]}
+                for p in self.params
+            ],
+            "sizes": [symbol.name for symbol in self.sizes],
+            "requirements": [
+                [size_to_json(slack, self.sizes), why] for slack, why in self.requirements
+            ],
+            "scratch_bytes": self.scratch_bytes,
+            "thread_scratch_bytes": self.thread_scratch_bytes,
+        }
+
+    @staticmethod
+    def from_json(stored: dict[str, Any]) -> Signature:
+        sizes = tuple(map(Symbol, stored["sizes"]))
+        params = tuple(
+            Parameter(**{**p, "shape": tuple(size_from_json(size, sizes) for size in p["shape"])})
+            for p in stored["params"]
+        )
+        requirements = tuple(
+            (size_from_json(slack, sizes), why) for slack, why in stored["requirements"]
+        )
+        scratch = int(stored["scratch_bytes"]), int(stored["thread_scratch_bytes"])
+        return Signature(stored["symbol"], params, sizes, requirements, *scratch)

@@ -1,0 +1,74 @@
+"""Timing a function the way classic ``time_evaluator`` does."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tensmith.core.errors import OptionError
+
+
+@dataclass(frozen=True)
+class BenchmarkResult:
+    """Seconds per call. `results` holds the average of each batch."""
+
+    results: tuple[float, ...]
+
+    @property
+    def mean(self) -> float:
+        return statistics.fmean(self.results)
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.results)
+
+    @property
+    def min(self) -> float:
+        return min(self.results)
+
+    @property
+    def max(self) -> float:
+        return max(self.results)
+
+    @property
+    def std(self) -> float:
+        return statistics.pstdev(self.results)
+
+    def __str__(self) -> str:
+        names = ("mean", "median", "max", "min", "std")
+        header = " ".join(f"{name + ' (ms)':^12}" for name in names)
+        values = " ".join(f"{getattr(self, name) * 1e3:^12.4f}" for name in names)
+        return f"Execution time summary:\n{header}\n{values}"
+
+
+@dataclass(frozen=True)
+class Timer:
+    """After one untimed call, `repeat` batches of `number` calls, each at least `min_repeat_ms`."""
+
+    number: int
+    repeat: int
+    min_repeat_ms: float = 0
+
+    def __post_init__(self) -> None:
+        for name, count in (("number", self.number), ("repeat", self.repeat)):
+            if not isinstance(count, int) or count < 1:
+                raise OptionError(f"{name} must be a positive integer, not {count!r}")
+
+    def measure(
+        self, call: Callable[[], object], after_batch: Callable[[], object] = lambda: None
+    ) -> BenchmarkResult:
+        call()
+        number = self.number
+        results: list[float] = []
+        while len(results) < self.repeat:
+            start = time.perf_counter()
+            for _ in range(number):
+                call()
+            seconds = max(time.perf_counter() - start, 1e-9)
+            if seconds * 1e3 >= self.min_repeat_ms:
+                results.append(seconds / number)
+                after_batch()
+            else:
+                number = math.ceil(number * max(1.618, self.min_repeat_ms / 1e3 / seconds))
+        return BenchmarkResult(tuple(results))

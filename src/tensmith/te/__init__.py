@@ -1,0 +1,37 @@
+"""Tensor expressions and their schedules. See ``docs/tensor-expressions.md``."""
+
+from tensmith.te import loops
+from tensmith.te.extern import LoopBuilder, extern
+from tensmith.te.functions import (
+    abs,
+    all,
+    any,
+    ceil,
+    const,
+    cos,
+    erf,
+    exp,
+    floor,
+    if_then_else,
+    log,
+    max,
+    min,
+    power,
+    prod,
+    round,
+    sigmoid,
+    sin,
+    sqrt,
+    sum,
+    tanh,
+)
+from tensmith.te.schedule import Schedule, create_schedule
+from tensmith.te.stage import Stage
+from tensmith.te.tensor import Tensor, compute, placeholder, reduce_axis, var
+
+__all__ = [
+    "LoopBuilder", "Schedule", "Stage", "Tensor", "abs", "all", "any", "ceil", "compute", "const",
+    "cos", "create_schedule", "erf", "exp", "extern", "floor", "if_then_else", "log", "loops",
+    "max", "min", "placeholder", "power", "prod", "reduce_axis", "round", "sigmoid", "sin", "sqrt",
+    "sum", "tanh", "var",
+]  # fmt: skip

@@ -1,0 +1,121 @@
+"""Refuses loops that would crash, or that the code generator cannot honour."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from tensmith.core import symbolic
+from tensmith.core.errors import ScheduleError
+from tensmith.core.symbolic import Dim, Symbol
+from tensmith.te import loops
+from tensmith.te.algebra import lower_bound, upper_bound
+from tensmith.te.expr import Buffer, Call, Const, Expr, Load, Reduce, children, loads
+from tensmith.te.schedule import Schedule
+from tensmith.te.tensor import ComputeOp, ExternOp, Tensor
+
+MAX_LANES = 1024
+MAX_UNROLLED_STEPS = 16384
+
+
+def check_arguments(schedule: Schedule, args: Sequence[Tensor]) -> None:
+    for position, arg in enumerate(args):
+        if not isinstance(arg, Tensor):
+            raise ScheduleError(f"argument {position} is {arg!r}, not a tensor")
+        if args.index(arg) < position:
+            raise ScheduleError(f"{arg.name!r} is listed twice among the arguments")
+        if isinstance(arg.op, ComputeOp | ExternOp) and arg not in schedule:
+            raise ScheduleError(f"the argument {arg.name!r} is not computed by this schedule")
+    for stage in schedule.stages:
+        is_input = not isinstance(stage.op, ComputeOp | ExternOp)
+        if (is_input or stage.is_output) and not any(tensor in args for tensor in stage.outputs):
+            role = "input" if is_input else "output"
+            raise ScheduleError(f"the {role} {stage.name!r} is missing from the arguments")
+
+
+def check_reads(schedule: Schedule) -> list[tuple[Dim, str]]:
+    """Refuse reads that are sure to leave their tensor.
+
+    Where sizes decide, returns ``(slack, complaint)`` for the caller to test: no slack may be
+    negative. Reads under a condition are the user's own responsibility.
+    """
+    pending = []
+    for stage in schedule.stages:
+        if not isinstance(stage.op, ComputeOp):
+            continue
+        steps = symbolic.product(axis.extent for axis in (*stage.op.axis, *stage.op.reduce_axis))
+        for load in _unconditional_loads(stage.op.body):
+            for index, size in zip(load.indices, load.buffer.shape, strict=True):
+                if not all(
+                    isinstance(atom, Symbol) for m, _ in symbolic.terms_of(index) for atom in m
+                ):
+                    continue  # the bounds would be loose
+                low, high = lower_bound(index, set()), upper_bound(index, set())
+                complaint = f"{stage.name!r} reads {load!r}, outside {load.buffer!r}"
+                for slack in (low, None if high is None else size - 1 - high):
+                    if slack is None or symbolic.lowest(slack) >= 0 or steps == 0:
+                        continue
+                    if symbolic.highest(slack) < 0:
+                        raise ScheduleError(complaint)
+                    pending.append((slack * symbolic.minimum(steps, 1), complaint))
+    return pending
+
+
+def _unconditional_loads(root: Expr) -> Iterator[Load]:
+    seen: set[int] = set()
+    pending = [root]
+    while pending:
+        expr = pending.pop()
+        if id(expr) in seen:
+            continue
+        seen.add(id(expr))
+        if isinstance(expr, Load):
+            yield expr
+        elif isinstance(expr, Call) and expr.op == "if_then_else":
+            pending.append(expr.args[0])
+        elif not isinstance(expr, Reduce) or isinstance(expr.where, Const):
+            pending += children(expr)
+
+
+def check_function(function: loops.Function) -> None:
+    for symbol in loops.unbound_symbols(function.body):
+        if symbol not in function.sizes:
+            raise ScheduleError(f"{symbol.name!r} is used outside its loop in {function.name!r}")
+    _check_statement(function.body, set(function.params), None, 1)
+
+
+def _check_statement(
+    stmt: loops.Stmt, buffers: set[Buffer], vector: loops.For | None, unrolled: float
+) -> None:
+    if vector is not None and isinstance(stmt, loops.Allocate | loops.While | loops.For):
+        uniform = isinstance(stmt, loops.For) and vector.symbol not in symbolic.symbols_of(
+            stmt.extent
+        )
+        if not uniform or (isinstance(stmt, loops.For) and stmt.kind == "vectorized"):
+            raise ScheduleError(
+                f"cannot vectorize {vector.symbol.name!r}: its lanes would need allocations, "
+                "vectors or loop counts of their own"
+            )
+    if isinstance(stmt, loops.For) and stmt.kind in ("vectorized", "unrolled"):
+        steps, name = symbolic.highest(stmt.extent), stmt.symbol.name
+        verb = "unroll" if stmt.kind == "unrolled" else "vectorize"
+        if math.isinf(steps):
+            raise ScheduleError(
+                f"cannot {verb} {name!r}: its extent {stmt.extent} has no constant limit; split it"
+            )
+        if stmt.kind == "unrolled":
+            unrolled *= steps
+        else:
+            vector = stmt
+        if unrolled > MAX_UNROLLED_STEPS or (stmt is vector and steps > MAX_LANES):
+            raise ScheduleError(
+                f"cannot {verb} {name!r}: the limits are {MAX_LANES} lanes and "
+                f"{MAX_UNROLLED_STEPS} unrolled steps in a nest; split it"
+            )
+    if isinstance(stmt, loops.Allocate):
+        buffers = buffers | {stmt.buffer}
+    if isinstance(stmt, loops.Store | loops.Prefetch):
+        read = [load.buffer for load in loads(*loops.expressions(stmt))]
+        for buffer in (stmt.buffer, *read):
+            if buffer not in buffers:
+                raise ScheduleError(f"{buffer.name!r} is used where it is not stored")
+    for part in loops.substatements(stmt):
+        _check_statement(part, buffers, vector, unrolled)

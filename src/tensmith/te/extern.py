@@ -1,0 +1,129 @@
+"""`te.extern`: tensors filled by hand-written loops, for what no single expression can say."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+
+from tensmith.core import dtypes
+from tensmith.core.errors import ScheduleError
+from tensmith.core.symbolic import Dim, Symbol
+from tensmith.te import loops
+from tensmith.te.expr import (
+    Buffer,
+    Expr,
+    ExprLike,
+    Index,
+    as_condition,
+    as_expr,
+    converted,
+)
+from tensmith.te.tensor import ExternOp, ShapeLike, Tensor, as_shape
+
+_Wrapper = Callable[[loops.Stmt], loops.Stmt]
+
+
+class LoopBuilder:
+    """Writes structured loops: each ``with`` block becomes the body of a loop or a branch."""
+
+    def __init__(self, writable: Sequence[Buffer]) -> None:
+        self._writable = set(writable)
+        # An entry is a statement, or something that encloses the rest of its block.
+        self._blocks: list[list[loops.Stmt | _Wrapper]] = [[]]
+
+    @contextlib.contextmanager
+    def for_range(
+        self, begin: ExprLike, end: ExprLike, name: str = "i", kind: loops.LoopKind = "serial"
+    ) -> Iterator[Expr]:
+        """A loop whose limits may come from data. `kind` is a promise that is not checked."""
+        if kind not in ("serial", "parallel", "vectorized", "unrolled"):
+            raise ScheduleError(f"a loop is serial, parallel, vectorized or unrolled, not {kind!r}")
+        start = self._integer(begin, f"{name}.begin")
+        extent = self._integer(end, f"{name}.end") - start
+        symbol = Symbol(name, extent)
+        with self._block(lambda body: loops.For(symbol, extent, kind, body)):
+            yield Index(symbol + start)
+
+    def if_scope(self, condition: ExprLike) -> contextlib.AbstractContextManager[None]:
+        return self._block(lambda body: loops.If(as_condition(condition), body))
+
+    def else_scope(self) -> contextlib.AbstractContextManager[None]:
+        branch = self._blocks[-1].pop() if self._blocks[-1] else None
+        if not isinstance(branch, loops.If) or branch.otherwise is not loops.NOTHING:
+            raise ScheduleError("else_scope must directly follow an if_scope")
+        return self._block(lambda body: loops.If(branch.condition, branch.body, body))
+
+    def while_loop(self, condition: ExprLike) -> contextlib.AbstractContextManager[None]:
+        return self._block(lambda body: loops.While(as_condition(condition), body))
+
+    def allocate(self, dtype: str, shape: ShapeLike = (), name: str = "local") -> Buffer:
+        """Uninitialised memory that lives until the end of the current block."""
+        buffer = Buffer(name, as_shape(shape, name), dtypes.canonical(dtype))
+        self._writable.add(buffer)
+        self._blocks[-1].append(lambda rest: loops.Allocate(buffer, rest))
+        return buffer
+
+    def store(
+        self, buffer: Buffer, indices: ExprLike | Sequence[ExprLike], value: ExprLike
+    ) -> None:
+        """``buffer[indices] = value``. An index that comes from data is checked when it runs."""
+        if buffer not in self._writable:
+            raise ScheduleError(f"{buffer.name!r} is not an output or allocation of this te.extern")
+        if isinstance(value, Expr) and not isinstance(value, Index) and value.dtype != buffer.dtype:
+            raise ScheduleError(f"cannot store {value.dtype} in {buffer!r}; convert with .astype()")
+        resolved, bindings = buffer.resolve(indices)
+        stmt: loops.Stmt = loops.Store(buffer, resolved, converted(value, buffer.dtype))
+        for symbol, index in reversed(bindings):
+            stmt = loops.Bind(symbol, index, stmt)
+        self._blocks[-1].append(stmt)
+
+    def finish(self) -> loops.Stmt:
+        """Close the innermost block and return it."""
+        result: list[loops.Stmt] = []
+        for entry in reversed(self._blocks.pop()):
+            if isinstance(entry, loops.Stmt):
+                result.insert(0, entry)
+            else:
+                result = [entry(loops.sequence(*result))]
+        return loops.sequence(*result)
+
+    @contextlib.contextmanager
+    def _block(self, enclose: _Wrapper) -> Iterator[None]:
+        self._blocks.append([])
+        yield
+        body = self.finish()
+        self._blocks[-1].append(enclose(body))
+
+    def _integer(self, value: ExprLike, name: str) -> Dim:
+        expr = as_expr(value)
+        if isinstance(expr, Index):
+            return expr.value
+        if not dtypes.is_integer(expr.dtype):
+            raise ScheduleError(f"the loop limit {name} is {expr.dtype}, not an integer")
+        symbol = Symbol(name, signed=True)
+        self._blocks[-1].append(lambda rest: loops.Bind(symbol, expr.astype("int64"), rest))
+        return symbol
+
+
+def extern(
+    shape: ShapeLike | list[ShapeLike],
+    inputs: Sequence[Tensor],
+    fcompute: Callable[[LoopBuilder, list[Tensor], list[Tensor]], object],
+    name: str = "extern",
+    dtype: str | Sequence[str] | None = None,
+) -> Tensor | list[Tensor]:
+    """A tensor that ``fcompute(builder, inputs, outputs)`` fills; several for a list of shapes."""
+    several = isinstance(shape, list) and any(isinstance(each, Sequence) for each in shape)
+    shapes: list[ShapeLike] = shape if several else [shape]  # type: ignore[assignment, list-item]
+    default = inputs[0].dtype if inputs else "float32"
+    types = [dtype or default] * len(shapes) if isinstance(dtype, str | None) else list(dtype)
+    if len(types) != len(shapes):
+        raise ScheduleError(f"{name!r} has {len(shapes)} shapes but {len(types)} data types")
+    op = ExternOp()
+    op.name = name
+    op.outputs = tuple(
+        Tensor(f"{name}.{i}" if several else name, as_shape(each, name), dtypes.canonical(kind), op)
+        for i, (each, kind) in enumerate(zip(shapes, types, strict=True))
+    )
+    builder = LoopBuilder(op.outputs)
+    fcompute(builder, list(inputs), list(op.outputs))
+    op.body = builder.finish()
+    return list(op.outputs) if several else op.outputs[0]

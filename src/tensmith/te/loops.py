@@ -1,0 +1,240 @@
+"""The loop IR: statements over buffers. Its node classes are provisional."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from tensmith.core import symbolic
+from tensmith.core.symbolic import Dim, Symbol
+from tensmith.te.expr import Buffer, Const, Expr, Index, Load, free_symbols, rewrite
+
+LoopKind = Literal["serial", "parallel", "vectorized", "unrolled"]
+
+
+class Stmt:
+    def __repr__(self) -> str:
+        from tensmith.te.printer import format_stmt
+
+        return format_stmt(self)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class For(Stmt):
+    """Runs `body` for `symbol` in ``range(extent)``; not at all if the extent is negative."""
+
+    symbol: Symbol
+    extent: Dim
+    kind: LoopKind
+    body: Stmt
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Block(Stmt):
+    stmts: tuple[Stmt, ...] = ()
+
+
+NOTHING = Block()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class If(Stmt):
+    condition: Expr
+    body: Stmt
+    otherwise: Stmt = dataclasses.field(default_factory=lambda: NOTHING)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class While(Stmt):
+    condition: Expr
+    body: Stmt
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Bind(Stmt):
+    """Names an integer read from data. If the symbol has an extent, the value is checked."""
+
+    symbol: Symbol
+    value: Expr
+    body: Stmt
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Allocate(Stmt):
+    buffer: Buffer
+    body: Stmt
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Store(Stmt):
+    buffer: Buffer
+    indices: tuple[Dim, ...]
+    value: Expr
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Prefetch(Stmt):
+    """Asks for an element's cache line. The element need not exist."""
+
+    buffer: Buffer
+    indices: tuple[Dim, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    """A kernel. `sizes` are the symbols whose values the caller passes at run time."""
+
+    name: str
+    params: tuple[Buffer, ...]
+    sizes: tuple[Symbol, ...]
+    body: Stmt
+
+    def with_body(self, body: Stmt) -> Function:
+        return dataclasses.replace(self, body=body)
+
+    def __repr__(self) -> str:
+        from tensmith.te.printer import format_function
+
+        return format_function(self)
+
+
+def sequence(*stmts: Stmt) -> Stmt:
+    flat = [part for stmt in stmts for part in (stmt.stmts if isinstance(stmt, Block) else [stmt])]
+    return flat[0] if len(flat) == 1 else Block(tuple(flat)) if flat else NOTHING
+
+
+def conditional(condition: Expr, body: Stmt, otherwise: Stmt = NOTHING) -> Stmt:
+    if isinstance(condition, Const):
+        return body if condition.value else otherwise
+    return If(condition, body, otherwise)
+
+
+def substatements(stmt: Stmt) -> tuple[Stmt, ...]:
+    if isinstance(stmt, Block):
+        return stmt.stmts
+    if isinstance(stmt, If):
+        return stmt.body, stmt.otherwise
+    return (stmt.body,) if isinstance(stmt, For | While | Bind | Allocate) else ()
+
+
+def map_substatements(stmt: Stmt, change: Callable[[Stmt], Stmt]) -> Stmt:
+    if isinstance(stmt, Block):
+        return sequence(*[change(part) for part in stmt.stmts])
+    if isinstance(stmt, If):
+        return If(stmt.condition, change(stmt.body), change(stmt.otherwise))
+    if isinstance(stmt, For | While | Bind | Allocate):
+        return dataclasses.replace(stmt, body=change(stmt.body))
+    return stmt
+
+
+def walk(stmt: Stmt) -> Iterator[Stmt]:
+    """Every statement, parents first."""
+    pending = [stmt]
+    while pending:
+        yield (current := pending.pop())
+        pending.extend(reversed(substatements(current)))
+
+
+def transform(stmt: Stmt, change: Callable[[Stmt], Stmt]) -> Stmt:
+    """Rebuild a statement from the inside out, passing each part through `change`."""
+    return change(map_substatements(stmt, lambda part: transform(part, change)))
+
+
+def expressions(root: Stmt) -> list[Expr]:
+    """Everything that a statement evaluates, its extents and stored positions included."""
+    found: list[Expr] = []
+    for stmt in walk(root):
+        if isinstance(stmt, For):
+            found.append(Index(stmt.extent))
+        elif isinstance(stmt, If | While):
+            found.append(stmt.condition)
+        elif isinstance(stmt, Bind):
+            found += [stmt.value, Index(stmt.symbol.extent or 0)]
+        elif isinstance(stmt, Allocate):
+            found += map(Index, stmt.buffer.shape)
+        elif isinstance(stmt, Store | Prefetch):
+            found += map(Index, stmt.indices)
+            if isinstance(stmt, Store):
+                found.append(stmt.value)
+    return found
+
+
+def unbound_symbols(root: Stmt) -> list[Symbol]:
+    """The symbols that a statement takes from outside, oldest first."""
+    bound = {stmt.symbol for stmt in walk(root) if isinstance(stmt, For | Bind)}
+    return sorted(free_symbols(*expressions(root)) - bound, key=symbolic.sort_key)
+
+
+Access = Callable[[Buffer, tuple[Dim, ...]], tuple[Buffer, tuple[Dim, ...]]]
+
+
+def redirect(root: Stmt, access: Access) -> Stmt:
+    """Pass every read, write and prefetch through `access`."""
+
+    def load(buffer: Buffer, indices: tuple[Dim, ...]) -> Expr:
+        return Load(*access(buffer, indices))
+
+    def change(stmt: Stmt) -> Stmt:
+        if isinstance(stmt, Store):
+            return Store(*access(stmt.buffer, stmt.indices), rewrite(stmt.value, load=load))
+        if isinstance(stmt, Prefetch):
+            return Prefetch(*access(stmt.buffer, stmt.indices))
+        if isinstance(stmt, If | While):
+            return dataclasses.replace(stmt, condition=rewrite(stmt.condition, load=load))
+        if isinstance(stmt, Bind):
+            return dataclasses.replace(stmt, value=rewrite(stmt.value, load=load))
+        return stmt
+
+    return transform(root, change)
+
+
+def specialise(
+    stmt: Stmt,
+    values: Mapping[Any, Dim],
+    extents: Mapping[Dim, Dim] | None = None,
+    buffers: Mapping[Buffer, Buffer] | None = None,
+) -> Stmt:
+    """Substitute `values` for atoms and `extents` for whole loop extents, and simplify.
+
+    A loop whose extent changes gets a new symbol, so that symbols always know their true range.
+    """
+    renamed = buffers or {}
+
+    def expression(expr: Expr) -> Expr:
+        return rewrite(expr, values, lambda buffer, at: Load(renamed.get(buffer, buffer), at))
+
+    def dims(old: tuple[Dim, ...]) -> tuple[Dim, ...]:
+        return tuple([symbolic.substitute(dim, values) for dim in old])
+
+    def inner(body: Stmt) -> Stmt:
+        return specialise(body, values, extents, renamed)
+
+    if isinstance(stmt, For):
+        (extent,) = dims(((extents or {}).get(stmt.extent, stmt.extent),))
+        if extent == stmt.extent == stmt.symbol.extent:
+            return For(stmt.symbol, extent, stmt.kind, inner(stmt.body))
+        if symbolic.highest(extent) <= 0:
+            return NOTHING
+        if extent == 1:
+            return specialise(stmt.body, {**values, stmt.symbol: 0}, extents, renamed)
+        symbol = Symbol(stmt.symbol.name, extent)
+        body = specialise(stmt.body, {**values, stmt.symbol: symbol}, extents, renamed)
+        return For(symbol, extent, stmt.kind, body)
+    if isinstance(stmt, Allocate):
+        buffer = Buffer(stmt.buffer.name, dims(stmt.buffer.shape), stmt.buffer.dtype)
+        body = specialise(stmt.body, values, extents, {**renamed, stmt.buffer: buffer})
+        return Allocate(buffer, body)
+    if isinstance(stmt, If):
+        return conditional(expression(stmt.condition), inner(stmt.body), inner(stmt.otherwise))
+    if isinstance(stmt, While):
+        return While(expression(stmt.condition), inner(stmt.body))
+    if isinstance(stmt, Bind):
+        return Bind(stmt.symbol, expression(stmt.value), inner(stmt.body))
+    if isinstance(stmt, Store | Prefetch):
+        buffer, indices = renamed.get(stmt.buffer, stmt.buffer), dims(stmt.indices)
+        if isinstance(stmt, Prefetch):
+            return Prefetch(buffer, indices)
+        return Store(buffer, indices, expression(stmt.value))
+    return map_substatements(stmt, inner)

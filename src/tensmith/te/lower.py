@@ -1,0 +1,112 @@
+"""From a schedule to finished loop IR, as a list of steps."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from tensmith.core import symbolic
+from tensmith.core.errors import ScheduleError
+from tensmith.core.options import PassContext
+from tensmith.core.symbolic import Dim, Shape
+from tensmith.te import checks, loops
+from tensmith.te.algebra import ravel, unravel
+from tensmith.te.expr import Buffer
+from tensmith.te.realize import realize
+from tensmith.te.remainders import specialise_remainders
+from tensmith.te.schedule import Schedule
+from tensmith.te.tensor import Tensor
+
+_LAST_PHASE = 3
+
+
+@dataclass(frozen=True)
+class Window:
+    """A tensor's place in a larger buffer: a box of size `shape` at `corner` inside `whole`."""
+
+    whole: Shape
+    corner: Shape
+    shape: Shape
+
+
+def lower(schedule: Schedule, args: Sequence[Tensor], name: str = "main") -> loops.Function:
+    """The loops that a schedule stands for. Print the result to read them."""
+    if not isinstance(schedule, Schedule) or not isinstance(args, Sequence):
+        raise ScheduleError("lower takes a schedule from te.create_schedule and a list of tensors")
+    checks.check_arguments(schedule, args)
+    checks.check_reads(schedule)
+    try:
+        return lower_kernel(schedule, args, name)
+    except RecursionError:
+        raise ScheduleError(
+            f"{name!r} is nested too deeply; keep inlined expressions under about 200 levels"
+        ) from None
+
+
+def lower_kernel(
+    schedule: Schedule,
+    args: Sequence[Tensor],
+    name: str,
+    windows: Mapping[Buffer, Window] | None = None,
+) -> loops.Function:
+    """`lower` for the compiler's own kernels, whose arguments need no checks."""
+    body = realize(schedule, args)
+    in_shapes = {s for arg in args for size in arg.shape for s in symbolic.symbols_of(size)}
+    in_body = {symbol for symbol in loops.unbound_symbols(body) if symbol.extent is None}
+    sizes = tuple(sorted(in_shapes | in_body, key=symbolic.sort_key))
+    function = _run_user_passes(loops.Function(name, tuple(args), sizes, body), 0)
+    function = _run_user_passes(_flatten(function, windows or {}), 1)
+    if PassContext.current().config["tir.disable_vectorize"]:
+        function = function.with_body(loops.transform(function.body, _without_vectors))
+    checks.check_function(function)
+    function = _run_user_passes(function.with_body(specialise_remainders(function.body)), 2)
+    return _run_user_passes(function, _LAST_PHASE)
+
+
+def _run_user_passes(function: loops.Function, phase: int) -> loops.Function:
+    entries = PassContext.current().config["tir.add_lower_pass"]
+    for wanted, user_pass in sorted(entries, key=lambda entry: entry[0]):
+        if min(wanted, _LAST_PHASE) == phase:
+            function = user_pass(function)
+            if not isinstance(function, loops.Function):
+                label = getattr(user_pass, "__name__", repr(user_pass))
+                raise ScheduleError(
+                    f"the loop pass {label} must return a function, as it was given"
+                )
+            checks.check_function(function)
+    return function
+
+
+def _without_vectors(stmt: loops.Stmt) -> loops.Stmt:
+    if isinstance(stmt, loops.For) and stmt.kind == "vectorized":
+        return dataclasses.replace(stmt, kind="serial")
+    return stmt
+
+
+def _flatten(function: loops.Function, windows: Mapping[Buffer, Window]) -> loops.Function:
+    """Give every buffer a single axis."""
+    flat: dict[Buffer, Buffer] = {}
+
+    def flattened(buffer: Buffer) -> Buffer:
+        if buffer not in flat:
+            shape = windows[buffer].whole if buffer in windows else buffer.shape
+            flat[buffer] = Buffer(buffer.name, (symbolic.product(shape),), buffer.dtype)
+        return flat[buffer]
+
+    def access(buffer: Buffer, indices: tuple[Dim, ...]) -> tuple[Buffer, tuple[Dim, ...]]:
+        position = ravel(indices, buffer.shape)
+        if window := windows.get(buffer):
+            inside = unravel(position, window.shape)
+            position = ravel(
+                [a + b for a, b in zip(inside, window.corner, strict=True)], window.whole
+            )
+        return flattened(buffer), (position,)
+
+    def reallocate(stmt: loops.Stmt) -> loops.Stmt:
+        if isinstance(stmt, loops.Allocate):
+            return loops.Allocate(flattened(stmt.buffer), stmt.body)
+        return stmt
+
+    body = loops.transform(loops.redirect(function.body, access), reallocate)
+    return loops.Function(
+        function.name, tuple(map(flattened, function.params)), function.sizes, body
+    )

@@ -1,0 +1,233 @@
+"""Turns a schedule into nested loops over multi-dimensional buffers.
+
+Readers are built before what they read. A stage computed inside a loop can then look at the
+finished body of that loop, see which part of its tensor is read, and compute just that.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from tensmith.core import dtypes, symbolic
+from tensmith.core.abi import ALIGNMENT
+from tensmith.core.errors import ScheduleError
+from tensmith.core.symbolic import Dim, Symbol
+from tensmith.te import loops
+from tensmith.te.expr import Axis, Buffer, Const, Expr, Load, Reduce, call, loads, rewrite
+from tensmith.te.nest import Loop, Nest, add_guard, derive_nest, guarded
+from tensmith.te.regions import Span, span_read
+from tensmith.te.schedule import Schedule
+from tensmith.te.stage import Stage
+from tensmith.te.tensor import ComputeOp, ExternOp, Tensor
+
+_COMBINE = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
+
+
+@dataclass(frozen=True)
+class _Scope:
+    """What the loops around a statement have fixed."""
+
+    symbols: frozenset[Symbol] = frozenset()
+    axes: Mapping[Symbol, Dim] = field(default_factory=dict)
+    vectorized: Axis | None = None
+
+
+def realize(schedule: Schedule, params: Sequence[Tensor]) -> loops.Stmt:
+    return _Realizer(schedule, params).run()
+
+
+class _Realizer:
+    def __init__(self, schedule: Schedule, params: Sequence[Tensor]) -> None:
+        self.schedule, self.params = schedule, set(params)
+        self.inlined: dict[Buffer, ComputeOp] = {}
+        self.attached: dict[tuple[Stage, Axis], list[Stage]] = {}
+        self.expanded: dict[tuple[Buffer, tuple[Dim, ...]], Expr] = {}
+        for stage in schedule.stages:
+            if (stage.inlined or stage.attachment) and stage.outputs[0] in self.params:
+                raise ScheduleError(
+                    f"{stage.name!r} is an argument, so all of it must be stored: it cannot be "
+                    "inlined or computed inside another stage"
+                )
+            if stage.inlined:
+                self.inlined[stage.outputs[0]] = stage.require_compute("inline")
+            elif stage.attachment:
+                host, axis = stage.attachment
+                if host.inlined or host not in schedule.stages:
+                    reason = "is inlined" if host.inlined else "belongs to another schedule"
+                    raise ScheduleError(
+                        f"cannot compute {stage.name!r} in {host.name!r}: it {reason}"
+                    )
+                host.position(axis, f"compute {stage.name!r} at")
+                self.attached.setdefault((host, axis), []).append(stage)
+
+    def run(self) -> loops.Stmt:
+        body: loops.Stmt = loops.NOTHING
+        for stage in reversed(self.schedule.stages):
+            if stage.inlined or stage.attachment:
+                continue
+            if isinstance(stage.op, ComputeOp):
+                whole = [Span.whole(size) for size in stage.outputs[0].shape]
+                body = loops.sequence(self._produce(stage, whole, _Scope()), body)
+            elif isinstance(stage.op, ExternOp):
+                self._refuse_inlined_inputs(stage.op)
+                body = loops.sequence(stage.op.body, body)
+            else:
+                continue
+            for tensor in stage.outputs:
+                if tensor not in self.params:
+                    body = loops.Allocate(tensor, body)
+        for load in loads(*loops.expressions(body)):
+            if isinstance(load.buffer, Tensor) and (at := self.schedule[load.buffer].attachment):
+                raise ScheduleError(
+                    f"cannot compute {load.buffer.name!r} at {at[1].name!r} of {at[0].name!r}: "
+                    "it is also read outside that loop"
+                )
+        return body
+
+    def _refuse_inlined_inputs(self, op: ExternOp) -> None:
+        for tensor in op.input_tensors:
+            if tensor in self.inlined:
+                raise ScheduleError(f"cannot inline {tensor.name!r} into te.extern {op.name!r}")
+
+    def _load(self, buffer: Buffer, indices: tuple[Dim, ...]) -> Expr:
+        if (buffer, indices) not in self.expanded:
+            element: Expr = Load(buffer, indices)
+            if op := self.inlined.get(buffer):
+                values = {axis.symbol: index for axis, index in zip(op.axis, indices, strict=True)}
+                element = rewrite(op.body, values, self._load)
+            self.expanded[buffer, indices] = element
+        return self.expanded[buffer, indices]
+
+    def _produce(self, stage: Stage, region: Sequence[Span], scope: _Scope) -> loops.Stmt:
+        """The loops that compute one region of a stage's tensor."""
+        op, tensor = stage.require_compute("lower"), stage.outputs[0]
+        extents = {axis: span.extent for axis, span in zip(op.axis, region, strict=True)}
+        extents.update({axis: axis.extent for axis in op.reduce_axis})
+
+        def placed(nest: Nest) -> tuple[Dim, ...]:
+            for axis, span in zip(op.axis, region, strict=True):
+                nest.values[axis.symbol] += span.start
+            return tuple([nest.values[axis.symbol] for axis in op.axis])
+
+        nest = derive_nest(stage, stage.leaf_axes, extents)
+        at = placed(nest)
+        if not isinstance(op.body, Reduce):
+            store = loops.Store(tensor, at, rewrite(op.body, nest.values, self._load))
+            return guarded(nest.guards, self._enclose(stage, nest, nest.loops, store, scope))
+
+        # The result starts from the identity just outside the outermost reduction loop.
+        reducing = [level for level, loop in enumerate(nest.loops) if loop.axis.reduces]
+        shared = reducing[0] if reducing else len(nest.loops)
+        start = derive_nest(stage, [axis for axis in stage.leaf_axes if not axis.reduces], extents)
+        identity = Const(dtypes.reduction_identity(op.body.kind, tensor.dtype), tensor.dtype)
+        clear: loops.Stmt = loops.Store(tensor, placed(start), identity)
+        for loop in reversed(start.loops[shared:]):
+            clear = loop.around(clear)
+        same = zip(start.loops[:shared], nest.loops, strict=False)
+        clear = loops.specialise(clear, {ours.symbol: theirs.symbol for ours, theirs in same})
+
+        inner = Nest(nest.loops[shared:], nest.values, [])
+        where = rewrite(op.body.where, nest.values, self._load)
+        add_guard(inner, where, outermost=len(inner.loops) - 1 if loads(where) else -1)
+        source = rewrite(op.body.source, nest.values, self._load)
+        update = loops.Store(tensor, at, call(_COMBINE[op.body.kind], Load(tensor, at), source))
+        outer = nest.loops[:shared]
+        steps = self._enclose(stage, nest, inner.loops, update, _entered(scope, nest, outer))
+        body = loops.sequence(clear, guarded(inner.guards, steps))
+        return guarded(nest.guards, self._enclose(stage, nest, outer, body, scope))
+
+    def _enclose(
+        self, stage: Stage, nest: Nest, levels: Sequence[Loop], body: loops.Stmt, scope: _Scope
+    ) -> loops.Stmt:
+        """Put `levels` around `body`, each with the stages and prefetches that belong to it."""
+        for depth, loop in reversed(list(enumerate(levels))):
+            inside = _entered(scope, nest, levels[: depth + 1])
+            guests = self.attached.get((stage, loop.axis), ())
+            if guests:  # a guard may read what a guest computes
+                reading = [guard for guard in loop.guards if loads(guard)]
+                loop.guards = [guard for guard in loop.guards if not loads(guard)]
+                body = guarded(reading, body)
+            for guest in reversed(guests):
+                body = self._attach(guest, body, inside)
+            body = loop.around(loops.sequence(*self._prefetches(stage, loop, body, inside), body))
+        return body
+
+    def _attach(self, stage: Stage, body: loops.Stmt, scope: _Scope) -> loops.Stmt:
+        tensor = stage.outputs[0]
+        assert stage.attachment is not None
+        host, axis = stage.attachment
+        where = f"cannot compute {stage.name!r} at {axis.name!r} of {host.name!r}"
+        if scope.vectorized is not None:
+            raise ScheduleError(f"{where}: that is inside the vectorized {scope.vectorized.name!r}")
+        region = _region_read(tensor, body, scope)
+        if region is None:
+            raise ScheduleError(f"{where}: nothing inside that loop reads it")
+        local = Buffer(tensor.name, tuple(span.capacity for span in region), tensor.dtype)
+
+        def access(buffer: Buffer, indices: tuple[Dim, ...]) -> tuple[Buffer, tuple[Dim, ...]]:
+            if buffer is not tensor:
+                return buffer, indices
+            return local, tuple([i - span.origin for i, span in zip(indices, region, strict=True)])
+
+        both = loops.sequence(self._produce(stage, region, scope), body)
+        return loops.Allocate(local, loops.redirect(both, access))
+
+    def _prefetches(
+        self, stage: Stage, loop: Loop, body: loops.Stmt, scope: _Scope
+    ) -> list[loops.Stmt]:
+        found: list[loops.Stmt] = []
+        for axis, element in stage.element_prefetches:
+            stage.position(axis, "prefetch at")
+            if axis is loop.axis:
+                at = tuple(symbolic.substitute(index, scope.axes) for index in element.indices)
+                found.append(loops.Prefetch(element.buffer, at))
+        for axis, tensor, offset in stage.prefetches:
+            stage.position(axis, "prefetch at")
+            if axis is not loop.axis:
+                continue
+            region = _region_read(tensor, body, scope)
+            if region is None:
+                raise ScheduleError(
+                    f"cannot prefetch {tensor.name!r} at {axis.name!r}: that loop does not read it"
+                )
+            found.append(_prefetch_region(tensor, region, {loop.symbol: loop.symbol + offset}))
+        return found
+
+
+def _entered(scope: _Scope, nest: Nest, levels: Sequence[Loop]) -> _Scope:
+    vectorized = [loop.axis for loop in levels if loop.kind == "vectorized"]
+    return _Scope(
+        scope.symbols | {loop.symbol for loop in levels},
+        {**scope.axes, **nest.values},
+        vectorized[0] if vectorized else scope.vectorized,
+    )
+
+
+def _region_read(tensor: Tensor, body: loops.Stmt, scope: _Scope) -> list[Span] | None:
+    reads = {
+        load.indices: None for load in loads(*loops.expressions(body)) if load.buffer is tensor
+    }
+    if not reads:
+        return None
+    return [
+        span_read([indices[axis] for indices in reads], size, scope.symbols)
+        for axis, size in enumerate(tensor.shape)
+    ]
+
+
+def _prefetch_region(
+    tensor: Tensor, region: Sequence[Span], ahead: Mapping[Symbol, Dim]
+) -> loops.Stmt:
+    """One request per cache line of the region."""
+    steps = [1] * (len(region) - 1) + [ALIGNMENT // dtypes.itemsize(tensor.dtype)]
+    counts = [
+        symbolic.ceil_div(span.extent, step) for span, step in zip(region, steps, strict=False)
+    ]
+    lines = [Symbol(f"prefetch{axis}", count) for axis, count in enumerate(counts)]
+    at = tuple(
+        symbolic.substitute(span.origin, ahead) + (0 if line.extent == 1 else line * step)
+        for span, line, step in zip(region, lines, steps, strict=False)
+    )
+    stmt: loops.Stmt = loops.Prefetch(tensor, at)
+    for line, count in zip(reversed(lines), reversed(counts), strict=True):
+        stmt = stmt if count == 1 else loops.For(line, count, "serial", stmt)
+    return stmt

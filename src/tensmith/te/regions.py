@@ -1,0 +1,43 @@
+"""Which part of a tensor a piece of code reads."""
+
+import math
+from collections.abc import Sequence, Set
+from dataclasses import dataclass
+
+from tensmith.core import symbolic
+from tensmith.core.symbolic import Dim, Symbol
+from tensmith.te.algebra import constant_ceiling, lower_bound, proves_at_least, upper_bound
+
+
+@dataclass(frozen=True)
+class Span:
+    """Indices ``start`` to ``start + extent`` of one axis, held in `capacity` slots from `origin`."""
+
+    start: Dim
+    extent: Dim
+    origin: Dim
+    capacity: Dim
+
+    @staticmethod
+    def whole(size: Dim) -> "Span":
+        return Span(0, size, 0, size)
+
+
+def span_read(indices: Sequence[Dim], size: Dim, fixed: Set[Symbol]) -> Span:
+    """A span inside the axis that covers `indices` while the loops outside `fixed` run."""
+    lows = [lower_bound(index, fixed) for index in indices]
+    highs = [upper_bound(index, fixed) for index in indices]
+    if any(bound is None for bound in (*lows, *highs)):
+        return Span.whole(size)
+    low = symbolic.minimum(*[bound for bound in lows if bound is not None])
+    high = symbolic.maximum(*[bound for bound in highs if bound is not None])
+    # Reads under a condition, and loose bounds, can reach outside the tensor.
+    start = low if proves_at_least(low, 0) else symbolic.maximum(low, 0)
+    end = high + 1 if proves_at_least(size, high + 1) else symbolic.minimum(high + 1, size)
+    extent = symbolic.minimum(end - start)
+    ceiling = constant_ceiling(end - low)
+    if math.isinf(ceiling):
+        return Span(start, extent, start, symbolic.maximum(extent, 0))
+    if ceiling > symbolic.highest(size):
+        return Span(start, extent, start, size)
+    return Span(start, extent, low, max(int(ceiling), 0))

@@ -1,0 +1,140 @@
+"""Gives each remainder a smaller tile of its own, so that inner loops hold no test.
+
+    for i in range(ceil(n / 4)):                   for i in range(n // 4):
+        for j in unrolled(min(4, n - i * 4)):  ->      for j in unrolled(4): ...
+            ...                                    if n % 4 == 3: for j in unrolled(3): ...
+                                                   elif n % 4 == 2: ...
+
+What is left with a varying extent is still correct: the code generator masks a vector loop and
+guards the steps of an unrolled one.
+"""
+
+import math
+
+from tensmith.core import symbolic
+from tensmith.core.symbolic import Atom, Compound, Dim, Symbol
+from tensmith.te import loops
+from tensmith.te.algebra import proves_at_least
+from tensmith.te.expr import Index
+
+_MAX_UNROLLED_CASES = 8
+_MAX_VECTOR_CASES = 3
+# Cases multiply when several loops have remainders.
+_MAX_COPIES = 64
+
+
+def specialise_remainders(body: loops.Stmt) -> loops.Stmt:
+    return _specialise(body, frozenset(), frozenset(loops.unbound_symbols(body)), _MAX_COPIES)
+
+
+def _specialise(
+    stmt: loops.Stmt, skipped: frozenset[Dim], known: frozenset[Symbol], copies: int
+) -> loops.Stmt:
+    """Split `stmt` into cases for an extent that `known` decides, then go further in."""
+    if isinstance(stmt, loops.Block | loops.Store | loops.Prefetch):
+        return loops.map_substatements(stmt, lambda part: _specialise(part, skipped, known, copies))
+    if tile := _varying_tile(stmt, known, skipped):
+        return _cases(stmt, tile, skipped, known, copies)
+    if not isinstance(stmt, loops.For | loops.Bind):
+        return loops.map_substatements(stmt, lambda part: _specialise(part, skipped, known, copies))
+    inside = known | {stmt.symbol}
+    if isinstance(stmt, loops.For):
+        if stmt.kind == "vectorized":
+            return stmt
+        tile = _varying_tile(stmt.body, inside, skipped) if copies > 1 else None
+        if tile and (peeled := _peel(stmt, tile.extent)):
+            return _specialise(peeled, skipped, known, copies // 2)
+    return loops.map_substatements(stmt, lambda part: _specialise(part, skipped, inside, copies))
+
+
+def _varying_tile(
+    stmt: loops.Stmt, known: frozenset[Symbol], skipped: frozenset[Dim]
+) -> loops.For | None:
+    for loop in loops.walk(stmt):
+        if not isinstance(loop, loops.For) or loop.kind not in ("vectorized", "unrolled"):
+            continue
+        extent = loop.extent
+        if isinstance(extent, int) or math.isinf(extent.hi) or extent in skipped:
+            continue
+        if extent.symbols <= known:
+            return loop
+    return None
+
+
+def _with_extent(stmt: loops.Stmt, extent: Dim, value: Dim) -> loops.Stmt:
+    return loops.specialise(
+        stmt, {extent: value} if isinstance(extent, Atom) else {}, {extent: value}
+    )
+
+
+def _full_and_rest(extent: Dim) -> tuple[int, Dim] | None:
+    """``(4, n - i * 4)`` for ``min(4, n - i * 4)``."""
+    if isinstance(extent, Compound) and extent.kind == "min" and len(extent.args) == 2:
+        full, rest = extent.args
+        return (full, rest) if isinstance(full, int) else None
+    return None
+
+
+def _peel(loop: loops.For, extent: Dim) -> loops.Stmt | None:
+    """The full tiles of a serial loop, then its last, smaller tile."""
+    parts = _full_and_rest(extent)
+    if parts is None or loop.kind == "parallel":
+        return None
+    full, rest = parts
+    total = rest + loop.symbol * full
+    if loop.symbol in symbolic.symbols_of(total) or not proves_at_least(extent, 1):
+        return None
+    whole = symbolic.minimum(loop.extent, total // full)
+    if not proves_at_least(whole, 0):
+        return None
+    tiles = loops.For(loop.symbol, whole, loop.kind, _with_extent(loop.body, extent, full))
+    last = loops.specialise(_with_extent(loop.body, extent, total % full), {loop.symbol: whole})
+    if total % full == 0:
+        return loops.specialise(tiles, {})
+    remains = Index(whole) < loop.extent
+    return loops.sequence(loops.specialise(tiles, {}), loops.conditional(remains, last))
+
+
+def _cases(
+    stmt: loops.Stmt,
+    tile: loops.For,
+    skipped: frozenset[Dim],
+    known: frozenset[Symbol],
+    copies: int,
+) -> loops.Stmt:
+    extent = tile.extent
+    sizes = _possible_sizes(extent)
+    limit = _MAX_VECTOR_CASES if tile.kind == "vectorized" else _MAX_UNROLLED_CASES
+    if len(sizes) > min(limit, copies):
+        sizes, exhaustive = sizes[:1], False
+    else:
+        exhaustive = proves_at_least(extent, 1)
+    if not sizes or copies < 2:
+        return _specialise(stmt, skipped | {extent}, known, copies)
+    copies //= max(len(sizes), 2)
+
+    def case(size: int) -> loops.Stmt:
+        return _specialise(_with_extent(stmt, extent, size), skipped, known, copies)
+
+    if exhaustive:
+        result = case(sizes.pop())
+    elif sizes == _possible_sizes(extent):
+        result = _specialise(loops.specialise(stmt, {}, {extent: 0}), skipped, known, copies)
+    else:
+        result = _specialise(stmt, skipped | {extent}, known, copies)
+    for size in reversed(sizes):
+        result = loops.conditional(Index(extent) >= size, case(size), result)
+    return result
+
+
+def _possible_sizes(extent: Dim) -> list[int]:
+    """Every positive value that the extent might take, largest first."""
+    choices = symbolic.choices_of_minimum(extent)
+
+    def possible(size: int, choice: Dim) -> bool:
+        step = math.gcd(*[weight for _, weight in symbolic.terms_of(choice)])
+        gap = size - symbolic.constant_of(choice)
+        return size >= symbolic.lowest(choice) and (gap % step == 0 if step else gap == 0)
+
+    sizes = range(int(symbolic.highest(extent)), 0, -1)
+    return [size for size in sizes if any(possible(size, choice) for choice in choices)]

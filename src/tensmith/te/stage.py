@@ -1,0 +1,259 @@
+"""A stage: how the loops of one operation are arranged, and where they run."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tensmith.core import symbolic
+from tensmith.core.errors import ScheduleError, listing
+from tensmith.core.symbolic import Dim, Symbol
+from tensmith.te import loops
+from tensmith.te.expr import Axis, ExprLike, Load, Reduce, as_dim
+from tensmith.te.tensor import ComputeOp, Operation, Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    parent: Axis
+    outer: Axis
+    inner: Axis
+    factor: int | None
+    nparts: int | None
+
+
+@dataclass(frozen=True, eq=False)
+class Fuse:
+    outer: Axis
+    inner: Axis
+    fused: Axis
+
+
+@dataclass(frozen=True)
+class Overshoot:
+    """A split that does not divide evenly: steps with ``value >= limit`` must not run."""
+
+    value: Dim
+    limit: Dim
+    reduces: bool
+
+
+def split_extents(extent: Dim, factor: int | None, nparts: int | None) -> tuple[Dim, Dim]:
+    if factor is not None:
+        inner = int(min(factor, max(symbolic.highest(extent), 1)))
+        return symbolic.ceil_div(extent, inner), inner
+    assert nparts is not None
+    return nparts, symbolic.ceil_div(extent, nparts)
+
+
+class Stage:
+    """The loops of one operation. Get it as ``schedule[tensor]``."""
+
+    def __init__(self, op: Operation, is_output: bool = False) -> None:
+        self.op = op  # cache_write, cache_read and rfactor replace it
+        self.outputs = op.outputs
+        self.is_output = is_output
+        self.leaf_axes: list[Axis] = []
+        if isinstance(op, ComputeOp):
+            self.leaf_axes = [*op.axis, *op.reduce_axis]
+        self.relations: list[Split | Fuse] = []
+        self.kinds: dict[Axis, loops.LoopKind] = {}
+        self.prefetches: list[tuple[Axis, Tensor, Dim]] = []
+        self.element_prefetches: list[tuple[Axis, Load]] = []
+        self.inlined = False
+        self.attachment: tuple[Stage, Axis] | None = None
+
+    @property
+    def name(self) -> str:
+        return self.op.name
+
+    def split(
+        self, parent: Axis, factor: int | None = None, nparts: int | None = None
+    ) -> tuple[Axis, Axis]:
+        """Split a loop into ``(outer, inner)``: `factor` inner steps, or `nparts` outer ones."""
+        position = self._free_position(parent, "split")
+        if (factor is None) == (nparts is None):
+            raise ScheduleError(f"split of {parent.name!r} needs exactly one of factor and nparts")
+        count = as_dim(nparts if factor is None else factor, "a split's factor or nparts")
+        if not isinstance(count, int) or count < 1:
+            raise ScheduleError(f"cannot split {parent.name!r} by {count}: not a positive integer")
+        factor, nparts = (None, count) if factor is None else (count, None)
+        outer_extent, inner_extent = split_extents(parent.extent, factor, nparts)
+        outer = Axis(f"{parent.name}.outer", outer_extent, parent.reduces)
+        inner = Axis(f"{parent.name}.inner", inner_extent, parent.reduces)
+        self.relations.append(Split(parent, outer, inner, factor, nparts))
+        self.leaf_axes[position : position + 1] = [outer, inner]
+        return outer, inner
+
+    def tile(
+        self, x_parent: Axis, y_parent: Axis, x_factor: int, y_factor: int
+    ) -> tuple[Axis, Axis, Axis, Axis]:
+        """Split two loops, giving ``(x outer, y outer, x inner, y inner)`` in that order."""
+        if self._free_position(x_parent, "tile") == self._free_position(y_parent, "tile"):
+            raise ScheduleError(f"cannot tile {x_parent.name!r} with itself")
+        x_outer, x_inner = self.split(x_parent, x_factor)
+        y_outer, y_inner = self.split(y_parent, y_factor)
+        self.reorder(x_outer, y_outer, x_inner, y_inner)
+        return x_outer, y_outer, x_inner, y_inner
+
+    def fuse(self, *axes: Axis) -> Axis:
+        """Merge neighbouring loops, given from the outside in, into one."""
+        positions = [self._free_position(axis, "fuse") for axis in axes]
+        names = listing(axis.name for axis in axes)
+        if not axes or positions != list(range(positions[0], positions[0] + len(axes))):
+            raise ScheduleError(
+                f"cannot fuse {names}: they must be neighbours, outermost first, "
+                f"and the loops of {self.name!r} are {self._loop_names()}"
+            )
+        if len({axis.reduces for axis in axes}) > 1:
+            raise ScheduleError(f"cannot fuse {names}: only some of them are reduction axes")
+        fused = axes[0]
+        for inner in axes[1:]:
+            name = f"{fused.name.removesuffix('.fused')}.{inner.name}.fused"
+            merged = Axis(name, fused.extent * inner.extent, inner.reduces)
+            self.relations.append(Fuse(fused, inner, merged))
+            fused = merged
+        self.leaf_axes[positions[0] : positions[-1] + 1] = [fused]
+        return fused
+
+    def reorder(self, *axes: Axis) -> None:
+        """Put these loops in this order, in the places that they hold between them."""
+        positions = [self.position(axis, "reorder") for axis in axes]
+        if len(set(positions)) < len(positions):
+            raise ScheduleError(f"reorder of {self.name!r} names an axis twice")
+        for position, axis in zip(sorted(positions), axes, strict=True):
+            self.leaf_axes[position] = axis
+
+    def vectorize(self, var: Axis) -> None:
+        """Run a loop's steps as the lanes of vector instructions."""
+        self._mark(var, "vectorized", "vectorize")
+
+    def unroll(self, var: Axis) -> None:
+        self._mark(var, "unrolled", "unroll")
+
+    def parallel(self, var: Axis) -> None:
+        """Share a loop's steps among threads. Inside another parallel loop it runs serially."""
+        self._mark(var, "parallel", "parallelise")
+
+    def compute_at(self, parent: Stage, scope: Axis) -> None:
+        """Compute, in each step of `parent`'s loop `scope`, just the part that the step reads."""
+        self._require_movable("compute_at")
+        if not isinstance(parent, Stage):
+            raise ScheduleError("compute_at takes a stage: pass schedule[tensor], not the tensor")
+        parent.position(scope, f"compute {self.name!r} at")
+        host: Stage | None = parent
+        while host is not None:
+            if host is self:
+                raise ScheduleError(f"cannot compute {self.name!r} inside its own loops")
+            host = host.attachment[0] if host.attachment else None
+        self.inlined, self.attachment = False, (parent, scope)
+
+    def compute_inline(self) -> None:
+        """Store nothing: compute each element wherever it is read."""
+        self._require_movable("compute_inline")
+        assert isinstance(self.op, ComputeOp)
+        if isinstance(self.op.body, Reduce):
+            raise ScheduleError(f"cannot inline {self.name!r}: it is a reduction; use compute_at")
+        self.inlined, self.attachment = True, None
+
+    def compute_root(self) -> None:
+        """Compute the whole tensor before its readers, which is the default."""
+        self.inlined, self.attachment = False, None
+
+    def prefetch(self, tensor: Tensor | Load, var: Axis, offset: ExprLike | None = None) -> None:
+        """In each step of `var`, fetch what the step `offset` ahead will read of `tensor`.
+
+        Given one element, as in ``prefetch(B[k + 64, 0], k)``, fetch just its cache line.
+        """
+        self.position(var, "prefetch at")
+        if isinstance(tensor, Load) and offset is None:
+            self.element_prefetches.append((var, tensor))
+        elif isinstance(tensor, Tensor) and offset is not None:
+            self.prefetches.append((var, tensor, as_dim(offset, "a prefetch offset")))
+        else:
+            raise ScheduleError("prefetch takes a tensor and an offset, or one element")
+
+    def position(self, axis: Axis, verb: str) -> int:
+        """Where a loop stands, counted from the outside."""
+        self.require_compute(verb)
+        for position, leaf in enumerate(self.leaf_axes):
+            if leaf is axis:
+                return position
+        if not isinstance(axis, Axis):
+            raise ScheduleError(f"cannot {verb} {axis!r}: it is not an axis")
+        replaced = [
+            [each.parent] if isinstance(each, Split) else [each.outer, each.inner]
+            for each in self.relations
+        ]
+        gone = any(axis is old for olds in replaced for old in olds)
+        reason = "was already split or fused" if gone else f"is not a loop of {self.name!r}"
+        raise ScheduleError(
+            f"cannot {verb} {axis.name!r}: it {reason}; the loops are {self._loop_names()}"
+        )
+
+    def require_compute(self, verb: str) -> ComputeOp:
+        if not isinstance(self.op, ComputeOp):
+            raise ScheduleError(f"cannot {verb} {self.name!r}: it is not made by te.compute")
+        return self.op
+
+    def loop_extents(self, root_extents: Mapping[Axis, Dim]) -> dict[Axis, Dim]:
+        """The extent of every axis, given those of the operation's own axes."""
+        extents = dict(root_extents)
+        for relation in self.relations:
+            if isinstance(relation, Split):
+                parts = split_extents(extents[relation.parent], relation.factor, relation.nparts)
+                extents[relation.outer], extents[relation.inner] = parts
+            else:
+                extents[relation.fused] = extents[relation.outer] * extents[relation.inner]
+        return extents
+
+    def axis_values(
+        self, leaf_values: Mapping[Axis, Dim], extents: Mapping[Axis, Dim]
+    ) -> tuple[dict[Symbol, Dim], list[Overshoot]]:
+        """Each axis in terms of the loops, and the limits that uneven splits must keep."""
+        values = dict(leaf_values)
+        overshoots = []
+        for relation in reversed(self.relations):
+            if isinstance(relation, Split):
+                parent, step = relation.parent, extents[relation.inner]
+                values[parent] = values[relation.outer] * step + values[relation.inner]
+                if extents[relation.outer] * step != extents[parent]:
+                    overshoots.append(Overshoot(values[parent], extents[parent], parent.reduces))
+            else:
+                fused, step = values[relation.fused], extents[relation.inner]
+                if extents[relation.outer] == 1 or step == 0:
+                    values[relation.outer], values[relation.inner] = 0, fused
+                else:
+                    values[relation.outer], values[relation.inner] = fused // step, fused % step
+        return {axis.symbol: value for axis, value in values.items()}, overshoots
+
+    def _free_position(self, axis: Axis, verb: str) -> int:
+        position = self.position(axis, verb)
+        if axis in self.kinds:
+            raise ScheduleError(f"cannot {verb} {axis.name!r}: it is already {self.kinds[axis]}")
+        return position
+
+    def _mark(self, axis: Axis, kind: loops.LoopKind, verb: str) -> None:
+        self.position(axis, verb)
+        if self.kinds.get(axis, kind) != kind:
+            raise ScheduleError(f"cannot {verb} {axis.name!r}: it is already {self.kinds[axis]}")
+        if axis.reduces and kind != "unrolled":
+            raise ScheduleError(
+                f"cannot {verb} the reduction axis {axis.name!r}: its steps all update one "
+                "element; use rfactor first"
+            )
+        others = [other for other, mark in self.kinds.items() if mark == kind and other is not axis]
+        if kind == "vectorized" and others:
+            raise ScheduleError(
+                f"cannot vectorize {axis.name!r}: {others[0].name!r} is already vectorized; "
+                "fuse the two first"
+            )
+        self.kinds[axis] = kind
+
+    def _require_movable(self, verb: str) -> None:
+        self.require_compute(verb)
+        if self.is_output:
+            raise ScheduleError(f"cannot {verb} {self.name!r}: it is an output; use cache_write")
+
+    def _loop_names(self) -> str:
+        return listing(axis.name for axis in self.leaf_axes)

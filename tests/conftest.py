@@ -1,0 +1,14 @@
+import os
+
+import pytest
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_settings(tmp_path_factory):
+    """Tests start from an empty cache, and use several threads on any machine."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TENSMITH_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("TENSMITH_NUM_THREADS", "2")
+        yield
