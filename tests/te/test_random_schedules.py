@@ -107,6 +107,7 @@ def random_step(rng, schedule):
         (stage.vectorize, leaves[-1]),
         (stage.unroll, axis),
         (stage.parallel, axis),
+        (stage.partition, axis),
         (schedule[source].compute_at, stage, axis),
         (schedule[source].compute_at, stage, axis),
         (rng.choice(schedule.stages).compute_at, stage, axis),
@@ -163,5 +164,5 @@ def test_the_random_schedules_use_every_step():
         used.update(random_schedule(rng, PROGRAMS[seed % len(PROGRAMS)](rng)[0])[1])
     assert used == {
         *("split", "tile", "fuse", "reorder", "vectorize", "unroll", "parallel", "compute_at"),
-        *("compute_inline", "prefetch", "cache_read", "cache_write", "rfactor"),
+        *("compute_inline", "prefetch", "cache_read", "cache_write", "rfactor", "partition"),
     }

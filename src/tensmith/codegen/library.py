@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from tensmith.codegen.cache import cached_object
 from tensmith.codegen.llvm import machine
 from tensmith.codegen.llvm.kernel import print_kernel
+from tensmith.core.abi import DRIVER_NAME
 from tensmith.core.errors import ScheduleError
 from tensmith.core.symbolic import Dim, Shape
 from tensmith.core.target import Target, TargetLike
@@ -28,6 +29,11 @@ class LibraryBuilder:
         self._modules: dict[str, str] = {}
         self._objects: list[bytes] = []
         self._functions: list[loops.Function] = []
+        self._sources: dict[str, Callable[[], str]] = {
+            "ll": lambda: self._listing(";", lambda module: module),
+            "asm": lambda: self._listing("#", lambda module: machine.emit_assembly(module, target)),
+            "tir": lambda: "\n\n".join(map(repr, self._functions)) + "\n",
+        }
 
     def add_kernel(
         self,
@@ -40,7 +46,7 @@ class LibraryBuilder:
         # A symbol made from the code is safe whatever the function is called, and lets equal
         # kernels share one object, in this library and in the cache.
         symbol = f"{_UNNAMED}_{hashlib.sha256(kernel.text.encode()).hexdigest()[:16]}"
-        self.add_module(symbol, kernel.text.replace(f"@{_UNNAMED}", f"@{symbol}"))
+        self._add_module(symbol, kernel.text.replace(f"@{_UNNAMED}", f"@{symbol}"))
         written = {s.buffer for s in loops.walk(function.body) if isinstance(s, loops.Store)}
         params = tuple(
             Parameter(param.name, shape, param.dtype, param in written)
@@ -56,23 +62,22 @@ class LibraryBuilder:
         )
         self._functions.append(function)
 
-    def add_module(self, symbol: str, text: str) -> None:
+    def add_driver(self, text: str, listing: str) -> None:
+        """`listing` is the graph that the driver runs, as text."""
+        self._add_module(DRIVER_NAME, text)
+        self._sources["graph"] = lambda: listing + "\n"
+
+    def _add_module(self, symbol: str, text: str) -> None:
         if symbol not in self._modules:
             module = self._modules[symbol] = machine.complete_module(text, self.target)
             emit = functools.partial(machine.emit_object, module, self.target)
             self._objects.append(cached_object(module, emit))
 
     def finish(self) -> Library:
+        target, has_driver = self.target, DRIVER_NAME in self._modules
+        features = sorted(target.features)
         return Library(
-            self.target.triple,
-            sorted(self.target.features),
-            self._objects,
-            self.signatures,
-            {
-                "ll": lambda: self._listing(";", lambda module: module),
-                "asm": lambda: self._listing("#", lambda m: machine.emit_assembly(m, self.target)),
-                "tir": lambda: "\n\n".join(map(repr, self._functions)) + "\n",
-            },
+            target.triple, features, self._objects, self.signatures, has_driver, self._sources
         )
 
     def _listing(self, comment: str, render: Callable[[str], str]) -> str:

@@ -32,11 +32,12 @@ class Library:
         features: Sequence[str],
         objects: Sequence[bytes],
         signatures: Mapping[str, Signature],
+        has_driver: bool,
         sources: Mapping[str, Callable[[], str]] | None = None,
         label: str = "the library",
     ) -> None:
         self.triple, self.features = triple, tuple(features)
-        self.signatures = dict(signatures)
+        self.signatures, self._has_driver = dict(signatures), has_driver
         self._objects, self._sources, self._label = list(objects), sources or {}, label
         self._code: list[LinkedCode] = []
         self._idle_contexts: list[Context] = []
@@ -71,7 +72,7 @@ class Library:
         return lambda *args: timer.measure(self._prepare(func_name, args))
 
     def get_source(self, fmt: str = "ll") -> str:
-        """The loops (``tir``), LLVM text (``ll``) or assembly (``asm``) of a fresh library."""
+        """A fresh library's ``graph``, loops (``tir``), LLVM text (``ll``) or assembly (``asm``)."""
         if not self._sources:
             raise OptionError(f"{self._label} was loaded from a file, which keeps no source")
         if fmt not in self._sources:
@@ -88,7 +89,12 @@ class Library:
         objects: dict[str, Chunks] = {f"code/{i}.o": [code] for i, code in enumerate(self._objects)}
         functions = {name: signature.to_json() for name, signature in self.signatures.items()}
         index = {"triple": self.triple, "features": self.features, "objects": list(objects)}
-        return {"library.json": json_chunks({**index, "functions": functions}), **objects}
+        return {
+            "library.json": json_chunks(
+                {**index, "driver": self._has_driver, "functions": functions}
+            ),
+            **objects,
+        }
 
     @staticmethod
     def from_archive(archive: Archive) -> Library:
@@ -96,16 +102,30 @@ class Library:
         require_runnable(index["triple"], index["features"], archive.label)
         signatures = {name: Signature.from_json(each) for name, each in index["functions"].items()}
         objects = [archive.read(name) for name in index["objects"]]
-        return Library(index["triple"], index["features"], objects, signatures, label=archive.label)
+        return Library(
+            index["triple"],
+            index["features"],
+            objects,
+            signatures,
+            index["driver"],
+            label=archive.label,
+        )
 
     def address(self, name: str) -> int:
         """Where a function's code lies, for as long as this library lives."""
+        return self._linked().address(self._signature(name).symbol)
+
+    def driver_address(self) -> int:
+        return self._linked().address(abi.DRIVER_NAME)
+
+    def _linked(self) -> LinkedCode:
         if not self._code:
             require_runnable(self.triple, self.features, self._label)
             symbols = {signature.symbol for signature in self.signatures.values()}
+            symbols.update([abi.DRIVER_NAME] * self._has_driver)
             # Threads may race to link. Appending keeps whichever copy was already handed out.
             self._code.append(LinkedCode(self._objects, symbols))
-        return self._code[0].address(self._signature(name).symbol)
+        return self._code[0]
 
     def new_context(self, threads: int = 0) -> Context:
         """A context with enough scratch memory for any of the functions."""

@@ -11,7 +11,7 @@ from tensmith.core import symbolic
 from tensmith.core.symbolic import Dim, Symbol
 from tensmith.te.expr import Buffer, Const, Expr, Index, Load, free_symbols, rewrite
 
-LoopKind = Literal["serial", "parallel", "vectorized", "unrolled"]
+LoopKind = Literal["serial", "parallel", "vectorized", "unrolled", "partitioned"]
 
 
 class Stmt:

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from tensmith.core import symbolic
 from tensmith.core.errors import ScheduleError
 from tensmith.core.options import PassContext
-from tensmith.core.symbolic import Dim, Shape
+from tensmith.core.symbolic import Dim, Shape, Symbol
 from tensmith.te import checks, loops
-from tensmith.te.algebra import ravel, unravel
+from tensmith.te.algebra import ravel, recombine, unravel
+from tensmith.te.borders import partition_loops
 from tensmith.te.expr import Buffer
 from tensmith.te.realize import realize
 from tensmith.te.remainders import specialise_remainders
@@ -26,6 +27,13 @@ class Window:
     whole: Shape
     corner: Shape
     shape: Shape
+
+    def position(self, indices: Sequence[Dim], view: Shape) -> Dim:
+        """Where an element lies in `whole`, given its indices in the box reshaped to `view`."""
+        axes = [Symbol("axis", size) for size in view]
+        inside = unravel(ravel(axes, view), self.shape)
+        position = ravel([a + b for a, b in zip(inside, self.corner, strict=True)], self.whole)
+        return recombine(symbolic.substitute(position, dict(zip(axes, indices, strict=True))))
 
 
 def lower(schedule: Schedule, args: Sequence[Tensor], name: str = "main") -> loops.Function:
@@ -58,7 +66,8 @@ def lower_kernel(
     if PassContext.current().config["tir.disable_vectorize"]:
         function = function.with_body(loops.transform(function.body, _without_vectors))
     checks.check_function(function)
-    function = _run_user_passes(function.with_body(specialise_remainders(function.body)), 2)
+    function = function.with_body(specialise_remainders(partition_loops(function.body)))
+    function = _run_user_passes(function, 2)
     return _run_user_passes(function, _LAST_PHASE)
 
 
@@ -93,13 +102,8 @@ def _flatten(function: loops.Function, windows: Mapping[Buffer, Window]) -> loop
         return flat[buffer]
 
     def access(buffer: Buffer, indices: tuple[Dim, ...]) -> tuple[Buffer, tuple[Dim, ...]]:
-        position = ravel(indices, buffer.shape)
-        if window := windows.get(buffer):
-            inside = unravel(position, window.shape)
-            position = ravel(
-                [a + b for a, b in zip(inside, window.corner, strict=True)], window.whole
-            )
-        return flattened(buffer), (position,)
+        locate = windows[buffer].position if buffer in windows else ravel
+        return flattened(buffer), (locate(indices, buffer.shape),)
 
     def reallocate(stmt: loops.Stmt) -> loops.Stmt:
         if isinstance(stmt, loops.Allocate):

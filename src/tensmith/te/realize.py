@@ -12,7 +12,8 @@ from tensmith.core.abi import ALIGNMENT
 from tensmith.core.errors import ScheduleError
 from tensmith.core.symbolic import Dim, Symbol
 from tensmith.te import loops
-from tensmith.te.expr import Axis, Buffer, Const, Expr, Load, Reduce, call, loads, rewrite
+from tensmith.te.expr import Axis, Buffer, Const, Load, Reduce, call, loads, rewrite
+from tensmith.te.inlining import Inliner
 from tensmith.te.nest import Loop, Nest, add_guard, derive_nest, guarded
 from tensmith.te.regions import Span, span_read
 from tensmith.te.schedule import Schedule
@@ -38,18 +39,15 @@ def realize(schedule: Schedule, params: Sequence[Tensor]) -> loops.Stmt:
 class _Realizer:
     def __init__(self, schedule: Schedule, params: Sequence[Tensor]) -> None:
         self.schedule, self.params = schedule, set(params)
-        self.inlined: dict[Buffer, ComputeOp] = {}
+        self.inliner = Inliner(schedule)
         self.attached: dict[tuple[Stage, Axis], list[Stage]] = {}
-        self.expanded: dict[tuple[Buffer, tuple[Dim, ...]], Expr] = {}
         for stage in schedule.stages:
             if (stage.inlined or stage.attachment) and stage.outputs[0] in self.params:
                 raise ScheduleError(
                     f"{stage.name!r} is an argument, so all of it must be stored: it cannot be "
                     "inlined or computed inside another stage"
                 )
-            if stage.inlined:
-                self.inlined[stage.outputs[0]] = stage.require_compute("inline")
-            elif stage.attachment:
+            if stage.attachment:
                 host, axis = stage.attachment
                 if host.inlined or host not in schedule.stages:
                     reason = "is inlined" if host.inlined else "belongs to another schedule"
@@ -85,17 +83,8 @@ class _Realizer:
 
     def _refuse_inlined_inputs(self, op: ExternOp) -> None:
         for tensor in op.input_tensors:
-            if tensor in self.inlined:
+            if tensor in self.inliner.definitions:
                 raise ScheduleError(f"cannot inline {tensor.name!r} into te.extern {op.name!r}")
-
-    def _load(self, buffer: Buffer, indices: tuple[Dim, ...]) -> Expr:
-        if (buffer, indices) not in self.expanded:
-            element: Expr = Load(buffer, indices)
-            if op := self.inlined.get(buffer):
-                values = {axis.symbol: index for axis, index in zip(op.axis, indices, strict=True)}
-                element = rewrite(op.body, values, self._load)
-            self.expanded[buffer, indices] = element
-        return self.expanded[buffer, indices]
 
     def _produce(self, stage: Stage, region: Sequence[Span], scope: _Scope) -> loops.Stmt:
         """The loops that compute one region of a stage's tensor."""
@@ -110,15 +99,17 @@ class _Realizer:
 
         nest = derive_nest(stage, stage.leaf_axes, extents)
         at = placed(nest)
-        if not isinstance(op.body, Reduce):
-            store = loops.Store(tensor, at, rewrite(op.body, nest.values, self._load))
+        # Inlining comes first, while indices are still in the axes, whose ranges are exact.
+        value = rewrite(self.inliner.expand(op.body), nest.values)
+        if not isinstance(value, Reduce):
+            store = loops.Store(tensor, at, value)
             return guarded(nest.guards, self._enclose(stage, nest, nest.loops, store, scope))
 
         # The result starts from the identity just outside the outermost reduction loop.
         reducing = [level for level, loop in enumerate(nest.loops) if loop.axis.reduces]
         shared = reducing[0] if reducing else len(nest.loops)
         start = derive_nest(stage, [axis for axis in stage.leaf_axes if not axis.reduces], extents)
-        identity = Const(dtypes.reduction_identity(op.body.kind, tensor.dtype), tensor.dtype)
+        identity = Const(dtypes.reduction_identity(value.kind, tensor.dtype), tensor.dtype)
         clear: loops.Stmt = loops.Store(tensor, placed(start), identity)
         for loop in reversed(start.loops[shared:]):
             clear = loop.around(clear)
@@ -126,10 +117,8 @@ class _Realizer:
         clear = loops.specialise(clear, {ours.symbol: theirs.symbol for ours, theirs in same})
 
         inner = Nest(nest.loops[shared:], nest.values, [])
-        where = rewrite(op.body.where, nest.values, self._load)
-        add_guard(inner, where, outermost=len(inner.loops) - 1 if loads(where) else -1)
-        source = rewrite(op.body.source, nest.values, self._load)
-        update = loops.Store(tensor, at, call(_COMBINE[op.body.kind], Load(tensor, at), source))
+        add_guard(inner, value.where, len(inner.loops) - 1 if loads(value.where) else -1)
+        update = loops.Store(tensor, at, call(_COMBINE[value.kind], Load(tensor, at), value.source))
         outer = nest.loops[:shared]
         steps = self._enclose(stage, nest, inner.loops, update, _entered(scope, nest, outer))
         body = loops.sequence(clear, guarded(inner.guards, steps))

@@ -135,6 +135,10 @@ class Stage:
         """Share a loop's steps among threads. Inside another parallel loop it runs serially."""
         self._mark(var, "parallel", "parallelise")
 
+    def partition(self, var: Axis) -> None:
+        """Run a loop's first and last steps apart, so that the rest need no border tests."""
+        self._mark(var, "partitioned", "partition")
+
     def compute_at(self, parent: Stage, scope: Axis) -> None:
         """Compute, in each step of `parent`'s loop `scope`, just the part that the step reads."""
         self._require_movable("compute_at")
@@ -237,7 +241,7 @@ class Stage:
         self.position(axis, verb)
         if self.kinds.get(axis, kind) != kind:
             raise ScheduleError(f"cannot {verb} {axis.name!r}: it is already {self.kinds[axis]}")
-        if axis.reduces and kind != "unrolled":
+        if axis.reduces and kind in ("vectorized", "parallel"):
             raise ScheduleError(
                 f"cannot {verb} the reduction axis {axis.name!r}: its steps all update one "
                 "element; use rfactor first"

@@ -1,0 +1,127 @@
+"""Reads ONNX models and tensors from disk, and says what is wrong with those it cannot."""
+
+import math
+import os
+from pathlib import Path
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError, Message
+
+from tensmith.core.dtypes import Array
+from tensmith.core.errors import ModelError
+from tensmith.core.files import PathLike
+
+MAX_FILE_BYTES = 2 << 30  # protobuf's own limit; larger models keep their weights outside
+_LFS_MARK = b"version https://git-lfs"
+_OTHER_FORMATS = {
+    b"PK\x03\x04": "a zip archive, such as a PyTorch or Keras file; export the model to ONNX",
+    b"\x89HDF": "an HDF5 file; export the model to ONNX",
+    b"\x1f\x8b": "gzip-compressed; unpack it first",
+    b"<!DOCTYPE": "a web page; download the raw file",
+    b"<html": "a web page; download the raw file",
+}
+
+
+def read_model(path: PathLike) -> onnx.ModelProto:
+    model = onnx.ModelProto()
+    _parse(path, model, "an ONNX model")
+    if not model.HasField("graph"):
+        raise ModelError(f"{os.fspath(path)} is not an ONNX model: it holds no graph")
+    return model
+
+
+def read_tensor(path: PathLike) -> tuple[str, Array]:
+    """The name and the elements of a ``.pb`` file from a test folder."""
+    tensor = onnx.TensorProto()
+    _parse(path, tensor, "an ONNX tensor")
+    try:
+        return as_text(tensor.name), tensor_array(tensor, Path(path))
+    except ModelError as error:
+        raise ModelError(f"{os.fspath(path)}: {error}") from None
+
+
+def as_text(name: str | bytes) -> str:
+    """Protobuf hands over a name that is not valid UTF-8 as bytes."""
+    return name.decode(errors="backslashreplace") if isinstance(name, bytes) else name
+
+
+def dtype_name(element_type: int) -> str:
+    try:
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(element_type)
+    except KeyError:
+        raise ModelError(f"{element_type} is not an ONNX data type") from None
+    return "string" if dtype.kind == "O" else dtype.name
+
+
+def tensor_array(tensor: onnx.TensorProto, source: Path | None) -> Array:
+    """`source` is the file that the tensor came from, beside which its external data lies."""
+    label, dtype = f"tensor {as_text(tensor.name)!r}", dtype_name(tensor.data_type)
+    try:
+        if min(tensor.dims, default=0) < 0:
+            raise ValueError(f"its shape is {list(tensor.dims)}")
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            return _external_array(tensor, np.dtype(dtype), source, label)
+        return onnx.numpy_helper.to_array(tensor)
+    except (ValueError, TypeError, OverflowError) as error:
+        raise ModelError(f"{label} is damaged: {error}") from None
+
+
+def _external_array(
+    tensor: onnx.TensorProto, dtype: np.dtype, source: Path | None, label: str
+) -> Array:
+    fields = {as_text(entry.key): as_text(entry.value) for entry in tensor.external_data}
+    location = fields.get("location", "")
+    if source is None:
+        raise ModelError(f"{label} keeps its data in {location!r}; pass the model's path instead")
+    path = source.parent / location.replace("\\", "/")
+    # Download caches make the model and its data links into one other folder.
+    folders = (source.parent.resolve(), source.resolve().parent)
+    if not any(Path(os.path.realpath(path)).is_relative_to(folder) for folder in folders):
+        raise ModelError(f"{label} keeps its data in {location!r}, outside the model's folder")
+    if not path.is_file():
+        raise ModelError(f"the external data file {path} of {label} is missing")
+    count, offset = math.prod(tensor.dims), int(fields.get("offset") or 0)
+    if offset < 0 or int(fields.get("length") or count * dtype.itemsize) != count * dtype.itemsize:
+        raise ValueError("the place of its external data does not match its shape")
+    try:
+        with open(path, "rb") as file:
+            _refuse_lfs_pointer(file.read(len(_LFS_MARK)), path)
+            if path.stat().st_size < offset + count * dtype.itemsize:
+                raise ModelError(
+                    f"the external data file {path} is cut short: it ends inside {label}"
+                )
+            file.seek(offset)
+            return np.fromfile(file, dtype, count).reshape(tuple(tensor.dims))
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror or error}") from None
+
+
+def _parse(path: PathLike, message: Message, expected: str) -> None:
+    label = os.fspath(path)
+    try:
+        with open(path, "rb") as file:
+            if os.fstat(file.fileno()).st_size > MAX_FILE_BYTES:
+                raise ModelError(f"{label} is over ONNX's limit of 2 GiB; use external data")
+            content = file.read(MAX_FILE_BYTES if Path(path).is_char_device() else -1)
+    except OSError as error:
+        raise ModelError(f"cannot read {label}: {error.strerror or error}") from None
+    if not content:
+        raise ModelError(f"{label} is empty")
+    _refuse_lfs_pointer(content, label)
+    for mark, description in _OTHER_FORMATS.items():
+        if content[:64].lstrip().upper().startswith(mark.upper()):
+            raise ModelError(f"{label} is not {expected}: it is {description}")
+    if content[257:262] == b"ustar":
+        raise ModelError(f"{label} is not {expected}: it is a tar file, perhaps a compiled package")
+    try:
+        message.ParseFromString(content)
+    except (DecodeError, ValueError):
+        raise ModelError(f"{label} is not {expected}, or is cut short or damaged") from None
+
+
+def _refuse_lfs_pointer(content: bytes, path: PathLike) -> None:
+    if content.startswith(_LFS_MARK):
+        raise ModelError(
+            f"{os.fspath(path)} is a Git LFS pointer; run `git lfs pull` to fetch the file"
+        )

@@ -1,0 +1,107 @@
+"""A graph: inputs, the nodes in the order they run, and named outputs."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+
+from tensmith.core.dtypes import Array
+from tensmith.core.errors import ModelError, listing
+from tensmith.graph.nodes import Node, Value, origin
+
+Rule = Callable[[Node, list[Value]], Value | Sequence[Value] | None]
+
+
+class Graph:
+    """A whole network, or the region inside a node. Print it to read it."""
+
+    def __init__(
+        self,
+        inputs: Sequence[Value],
+        outputs: Sequence[Value],
+        output_names: Sequence[str] | None = None,
+        unused: Iterable[Value] = (),
+    ) -> None:
+        """Its nodes are those that `outputs` and `unused` depend on."""
+        self.inputs, self.outputs = tuple(inputs), tuple(outputs)
+        numbered = [value.name or f"output_{i}" for i, value in enumerate(outputs)]
+        self.output_names = tuple(numbered if output_names is None else output_names)
+        self.nodes = tuple(ancestors([*outputs, *unused]))
+
+    def use_counts(self) -> Counter[Value]:
+        """How often each value is read. Being an output counts."""
+        return Counter([*self.outputs, *[value for node in self.nodes for value in node.inputs]])
+
+    def with_outputs(self, outputs: Sequence[Value]) -> Graph:
+        return Graph(self.inputs, outputs, self.output_names)
+
+    def rewrite(self, rule: Rule) -> Graph:
+        """Rebuild the graph node by node, dropping what no output needs.
+
+        ``rule(node, new_inputs)`` returns the node's replacement, or None to keep its operator.
+        """
+        return self.with_outputs(self.inline(self.inputs, rule))
+
+    def inline(
+        self, inputs: Sequence[Value], rule: Rule = lambda node, inputs: None
+    ) -> list[Value]:
+        """The outputs of a copy of this graph that reads `inputs`."""
+        new = dict(zip(self.inputs, inputs, strict=True))
+        for node in self.nodes:
+            operands = [new.get(value, value) for value in node.inputs]
+            with origin(*node.origin):
+                try:
+                    results = rule(node, operands) or node.op.apply(operands)
+                except ModelError as error:
+                    raise type(error)(f"node {listing(node.origin)}: {error}") from None
+            replacements = [results] if isinstance(results, Value) else results
+            for old, replacement in zip(node.outputs, replacements, strict=True):
+                replacement.inherit_name(old)
+                new[old] = replacement
+        return [new.get(value, value) for value in self.outputs]
+
+    def evaluate(self, *inputs: Array) -> list[Array]:
+        """The outputs by NumPy, for folding and checking."""
+        arrays = dict(zip(self.inputs, inputs, strict=True))
+        remaining = self.use_counts()
+
+        def read(value: Value) -> Array:
+            if value.data is not None:
+                return value.data
+            remaining[value] -= 1
+            return arrays[value] if remaining[value] else arrays.pop(value)
+
+        for node in self.nodes:
+            results = node.op.results([read(value) for value in node.inputs])
+            arrays.update(zip(node.outputs, results, strict=True))
+        return [read(value) for value in self.outputs]
+
+    def __repr__(self) -> str:
+        from tensmith.graph.printer import format_graph
+
+        return format_graph(self)
+
+
+def ancestors(values: Iterable[Value]) -> list[Node]:
+    """The nodes that values depend on, in the order they were made, which is one they can run in."""
+    found: set[Node] = set()
+    pending = list(values)
+    while pending:
+        node = pending.pop().node
+        if node is not None and node not in found:
+            found.add(node)
+            pending += node.inputs
+    return sorted(found, key=lambda node: node.serial)
+
+
+def constant_value(value: Value) -> Array | None:
+    """The elements of a value that depends on no input."""
+    seen, pending = {value}, [value]
+    while pending:
+        current = pending.pop()
+        if current.node is None and current.data is None:
+            return None
+        fresh = [operand for operand in current.operands if operand not in seen]
+        seen.update(fresh)
+        pending += fresh
+    return Graph([], [value]).evaluate()[0]

@@ -1,0 +1,188 @@
+"""Values, nodes and the `Op` protocol. A node is typed when it is made, and never changes."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+import numpy as np
+import numpy.typing as npt
+
+from tensmith.core import dtypes, symbolic
+from tensmith.core.dtypes import Array
+from tensmith.core.errors import ModelError
+from tensmith.core.symbolic import Dim, Shape
+
+MAX_RANK = 32
+MAX_TENSOR_BYTES = 1 << 40
+# Arithmetic on constants this small is done at once, so that shape computations vanish.
+_FOLD_AT_ONCE = 64
+
+_serials = itertools.count()
+_origin: ContextVar[tuple[str, ...]] = ContextVar("origin", default=())
+
+
+@dataclass(frozen=True)
+class TensorType:
+    shape: Shape
+    dtype: str
+
+    def __post_init__(self) -> None:
+        if len(self.shape) > MAX_RANK:
+            raise ModelError(f"a tensor has {len(self.shape)} axes, and the limit is {MAX_RANK}")
+        known = [size for size in self.shape if isinstance(size, int)]
+        if min(known, default=0) < 0:
+            raise ModelError(f"the shape {list(self.shape)} has a negative size")
+        if (
+            symbolic.lowest(symbolic.product(filter(None, known))) * dtypes.itemsize(self.dtype)
+            > MAX_TENSOR_BYTES
+        ):
+            raise ModelError(f"a tensor of type {self} is over the limit of 1 TiB")
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Dim:
+        return symbolic.product(self.shape)
+
+    @property
+    def nbytes(self) -> Dim:
+        return self.size * dtypes.itemsize(self.dtype)
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+
+
+class Value:
+    """A graph input, a constant (it has `data`), or a result of `node`.
+
+    `name` is the user's name for the tensor. If the axes have been reordered since, `layout`
+    says which of the user's axes each one is.
+    """
+
+    __slots__ = ("data", "layout", "name", "node", "type")
+
+    def __init__(
+        self,
+        type: TensorType,
+        name: str | None = None,
+        node: Node | None = None,
+        data: Array | None = None,
+    ) -> None:
+        self.type, self.name, self.node, self.data = type, name, node, data
+        self.layout: tuple[int, ...] | None = None
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def dtype(self) -> str:
+        return self.type.dtype
+
+    @property
+    def rank(self) -> int:
+        return len(self.type.shape)
+
+    @property
+    def op(self) -> Op | None:
+        return self.node.op if self.node else None
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return self.node.inputs if self.node else ()
+
+    def inherit_name(self, other: Value) -> None:
+        if self.name is None:
+            self.name, self.layout = other.name, other.layout
+
+    def __repr__(self) -> str:
+        return f"<Value {self.name or ''!r}: {self.type}>"
+
+
+class Node:
+    """One application of an operator. `origin` names the user's nodes that it stands for."""
+
+    __slots__ = ("inputs", "op", "origin", "outputs", "serial")
+
+    def __init__(self, op: Op, inputs: Sequence[Value], types: Sequence[TensorType]) -> None:
+        self.op, self.inputs, self.origin = op, tuple(inputs), _origin.get()
+        self.outputs = tuple([Value(each, node=self) for each in types])
+        self.serial = next(_serials)
+
+    def rebuilt(self, inputs: Iterable[Value]) -> tuple[Value, ...]:
+        """The results of the same node on other inputs of the same types."""
+        with origin(*self.origin):
+            results = Node(self.op, list(inputs), [value.type for value in self.outputs]).outputs
+        for new, old in zip(results, self.outputs, strict=True):
+            new.inherit_name(old)
+        return results
+
+    def __repr__(self) -> str:
+        return f"<Node {self.op.name} from {list(self.origin)}>"
+
+
+class Op:
+    """An operator and its attributes. Subclasses are frozen dataclasses, equal when alike."""
+
+    @property
+    def name(self) -> str:
+        return re.sub(r"(?<!^)([A-Z])", r"_\1", type(self).__name__).lower()
+
+    def infer(self, *inputs: TensorType) -> TensorType | Sequence[TensorType]:
+        """The type of each result. Raises `ModelError` if the inputs do not fit."""
+        raise NotImplementedError
+
+    def evaluate(self, *inputs: Array) -> Array | Sequence[Array]:
+        """The results by NumPy, for folding and checking."""
+        raise NotImplementedError
+
+    def result_types(self, inputs: Sequence[Value]) -> Sequence[TensorType]:
+        types = self.infer(*[value.type for value in inputs])
+        return [types] if isinstance(types, TensorType) else types
+
+    def results(self, inputs: Sequence[Array]) -> list[Array]:
+        with np.errstate(all="ignore"):
+            results = self.evaluate(*inputs)
+        return [
+            np.asarray(each) for each in (results if isinstance(results, Sequence) else [results])
+        ]
+
+    def apply(self, inputs: Sequence[Value]) -> tuple[Value, ...]:
+        types = self.result_types(inputs)
+        arrays = [value.data for value in inputs if value.data is not None]
+        if len(arrays) == len(inputs) and all(
+            symbolic.highest(t.size) <= _FOLD_AT_ONCE for t in types
+        ):
+            return tuple(map(constant, self.results(arrays)))
+        return Node(self, inputs, types).outputs
+
+    def __call__(self, *inputs: Value) -> Value:
+        (result,) = self.apply(inputs)
+        return result
+
+
+def variable(name: str, shape: Sequence[Dim], dtype: str = "float32") -> Value:
+    return Value(TensorType(tuple(shape), dtypes.canonical(dtype)), name)
+
+
+def constant(data: npt.ArrayLike, dtype: str | None = None) -> Value:
+    with np.errstate(over="ignore"):
+        array = np.asarray(data, dtype)
+    return Value(TensorType(array.shape, dtypes.canonical(array.dtype)), data=array)
+
+
+@contextlib.contextmanager
+def origin(*names: str) -> Iterator[None]:
+    """Nodes made inside the block stand for these nodes of the user's."""
+    token = _origin.set(tuple(dict.fromkeys(names)))
+    try:
+        yield
+    finally:
+        _origin.reset(token)

@@ -1,0 +1,1 @@
+"""Kernels: algorithms, their schedule templates, and the cost model that picks among them."""

@@ -1,0 +1,1 @@
+"""Kernels for CPUs with vector registers, of any width."""

@@ -1,0 +1,92 @@
+"""Depthwise and narrow-group convolution, channels last: the lanes of a vector span groups.
+
+A tile is a run of pixels along the last image axis. Nothing is copied for padding: rows outside
+the image are skipped, and the first and last tiles of a row are compiled apart.
+"""
+
+from dataclasses import dataclass
+
+from tensmith import te
+from tensmith.core import symbolic
+from tensmith.core.dtypes import Array
+from tensmith.core.target import Target
+from tensmith.graph import Value
+from tensmith.kernels.cpu.conv_geometry import Geometry
+from tensmith.kernels.cpu.conv_tiled import pack_filters, unpack_filters
+from tensmith.kernels.cpu.loops import even_step, share_among_threads, vector_lanes
+from tensmith.kernels.cpu.tiles import Tile
+from tensmith.kernels.template import Template, stage_tensor
+from tensmith.ops.movement import inside
+from tensmith.ops.products import Conv
+from tensmith.te.expr import Axis, Expr
+
+_MAX_PIXELS = 8
+_MAX_UNROLLED_TAPS = 11
+
+
+@dataclass(frozen=True)
+class DepthwiseConv(Template[Conv]):
+    tile: Tile
+
+    @staticmethod
+    def suits(geometry: Geometry, target: Target) -> bool:
+        conv, lanes = geometry.conv, vector_lanes(target, geometry.dtype)
+        narrow = geometry.filters < lanes and lanes % geometry.filters == 0 and conv.groups > 1
+        channels_last = conv.data_channels_last and conv.result_channels_last
+        return narrow and channels_last and geometry.depth <= 2 * geometry.filters
+
+    @staticmethod
+    def chosen(geometry: Geometry, target: Target) -> "DepthwiseConv":
+        tile = Tile(
+            even_step(geometry.result[-1], _MAX_PIXELS), vector_lanes(target, geometry.dtype)
+        )
+        return DepthwiseConv(geometry.conv, geometry.weight_shape, tile)
+
+    def pack(self, weight: Value) -> Value:
+        return pack_filters(weight, 1, self.tile.lanes)
+
+    def unpack(self, packed: Array) -> Array:
+        return unpack_filters(packed, self.weight_shape)
+
+    def lower(self, *inputs: te.Tensor) -> te.Tensor:
+        data, packed = inputs
+        geometry, lanes = Geometry.of(self.plain, data, self.weight_shape), self.tile.lanes
+        taps, c = geometry.tap_axes(), te.reduce_axis((0, geometry.depth), "c")
+
+        def total(batch: Axis, *rest: Axis) -> Expr:
+            *position, out = rest
+            *row, column = places = self.plain.sliding.places(position, taps)
+            pixel = data[(batch, *places, out // geometry.filters * geometry.depth + c)]
+            pixel = te.if_then_else(inside([column], geometry.image[-1:]), pixel, 0)
+            weight = packed[(0, out // lanes, *taps, c, out % lanes)]
+            return te.sum(pixel * weight, [*taps, c], where=inside(row, geometry.image[:-1]))
+
+        return te.compute(geometry.result_shape, total, "sums")
+
+    def schedule(self, s: te.Schedule, out: te.Tensor, target: Target) -> None:
+        stage, sums = s[out], s[stage_tensor(s, "sums")]
+        *rows, columns, channels = stage.leaf_axes
+        runs, vectors, pixel, lane = stage.tile(columns, channels, self.tile.rows, self.tile.lanes)
+        stage.unroll(pixel)
+        stage.vectorize(lane)
+        op = sums.require_compute("schedule")
+        work = symbolic.product([*out.shape, *[axis.extent for axis in op.reduce_axis]])
+        if len(rows) == 1:  # a 1-D convolution has no rows to share out
+            stage.reorder(vectors, runs)
+            share_among_threads(stage, [*rows, vectors], work)
+        else:
+            share_among_threads(stage, rows, work)
+        stage.partition(runs)
+
+        sums.compute_at(stage, runs if len(rows) == 1 else vectors)
+        *row_taps, tap, c = op.reduce_axis
+        *outer, pixel, lane = op.axis
+        if symbolic.highest(tap.extent) <= _MAX_UNROLLED_TAPS:
+            # Pixel by pixel, so that an input vector is loaded once and soon released.
+            sums.reorder(*outer, *row_taps, c, pixel, tap, lane)
+            sums.unroll(tap)
+            sums.unroll(c)
+        else:
+            sums.reorder(*outer, *row_taps, c, tap, pixel, lane)
+        sums.unroll(pixel)
+        sums.vectorize(lane)

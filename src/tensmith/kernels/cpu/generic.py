@@ -1,0 +1,162 @@
+"""Schedules for everything that has no template: maps, moves, reductions and pooling."""
+
+from collections.abc import Sequence
+
+from tensmith import te
+from tensmith.core import dtypes, symbolic
+from tensmith.core.symbolic import Dim, Shape
+from tensmith.core.target import Target
+from tensmith.kernels.cpu.loops import share_among_threads
+from tensmith.te.algebra import ravel
+from tensmith.te.expr import Axis, Expr, Index, Load, Reduce, loads, walk
+from tensmith.te.inlining import Inliner
+from tensmith.te.lower import Window
+
+_BLOCK_ELEMENTS = 2048
+_TRANSPOSE_BLOCK = 16
+_MAX_UNROLLED_TAPS = 7
+# An expression this long keeps the processor busy with one vector at a time.
+_LONG_EXPRESSION = 24
+
+
+def iteration_shape(s: te.Schedule, out: te.Tensor, window: Window | None) -> Shape:
+    """`out`'s shape without axes of size 1, and with those merged that every access treats as one."""
+    op = s[out].require_compute("schedule")
+    body = Inliner(s).expand(op.body)
+    places = [index.value for index in walk(body) if isinstance(index, Index)]
+    places += [_address(load) for load in loads(body)]
+    for load in loads(body):  # a reduction's result is merged only where its own reads allow
+        if (reduction := _reduction(s, load)) is not None:
+            own = s[load.buffer].require_compute("schedule").axis  # type: ignore[index]
+            at = {axis.symbol: index for axis, index in zip(own, load.indices, strict=True)}
+            inner = [
+                e.value if isinstance(e, Index) else _address(e)
+                for e in walk(reduction)
+                if isinstance(e, Index | Load)
+            ]
+            places += [symbolic.substitute(place, at) for place in inner]
+    if window:
+        places.append(window.position([axis.value for axis in op.axis], out.shape))
+    shape: list[Dim] = []
+    outer: Axis | None = None
+    for axis in op.axis:
+        if axis.extent == 1:
+            continue
+        if outer is not None and all(_adjacent(place, outer, axis) for place in places):
+            shape[-1] *= axis.extent
+        else:
+            shape.append(axis.extent)
+        outer = axis
+    return tuple(shape) or (1,)
+
+
+def schedule(s: te.Schedule, out: te.Tensor, target: Target) -> None:
+    if 0 in out.shape:
+        return
+    body = Inliner(s).expand(s[out].require_compute("schedule").body)
+    for load in loads(body):
+        if (reduction := _reduction(s, load)) is not None:
+            assert isinstance(load.buffer, te.Tensor)
+            _schedule_reduction(s, out, load.buffer, reduction, target)
+            return
+    schedule_map(s, s[out], target)
+
+
+def schedule_map(s: te.Schedule, stage: te.Stage, target: Target, threads: bool = True) -> None:
+    """Vectorise along the last axis. If the input runs along another, visit both in blocks."""
+    body = Inliner(s).expand(stage.require_compute("schedule").body)
+    *outer, last = axes = list(stage.leaf_axes)
+    short = sum(1 for _ in walk(body)) < _LONG_EXPRESSION
+    lanes = _lanes(body, target)
+    crosswise = _crosswise_axis(body, axes)
+    if crosswise is None:
+        blocks, block = stage.split(last, _BLOCK_ELEMENTS)
+        stage.vectorize(stage.split(block, lanes * (2 if short else 1))[1])
+        outer.append(blocks)
+    else:
+        rows, row = stage.split(crosswise, _TRANSPOSE_BLOCK)
+        columns, column = stage.split(last, lanes)
+        outer = [rows if axis is crosswise else axis for axis in outer] + [columns]
+        stage.reorder(*outer, row, column)
+        stage.vectorize(column)
+    if threads:
+        share_among_threads(
+            stage, outer, symbolic.product(stage.outputs[0].shape) * (1 if short else 8)
+        )
+
+
+def _schedule_reduction(
+    s: te.Schedule, out: te.Tensor, total: te.Tensor, reduction: Reduce, target: Target
+) -> None:
+    stage, inner = s[out], s[total]
+    *outer, last = stage.leaf_axes
+    kept = [axis for axis in inner.leaf_axes if not axis.reduces]
+    taps = [axis for axis in inner.leaf_axes if axis.reduces]
+    work = symbolic.product([*out.shape, *[tap.extent for tap in taps]])
+    lanes = _lanes(reduction.source, target)
+    if work == 0:
+        return
+    if _runs_along(reduction.source, taps[-1]) and symbolic.highest(taps[-1].extent) >= 2 * lanes:
+        # Partial results in the lanes of a few vectors, combined at the end.
+        width = lanes * (4 if symbolic.highest(taps[-1].extent) >= 32 * lanes else 1)
+        partial = s[s.rfactor(total, inner.split(taps[-1], width)[1], -1)]
+        lane = partial.leaf_axes[len(kept)]
+        partial.reorder(*partial.leaf_axes[len(kept) + 1 :], lane)
+        partial.vectorize(lane)
+        inner.unroll(inner.leaf_axes[-1])
+        position = share_among_threads(stage, [*outer, last], work)
+        inner.compute_at(stage, position)
+        partial.compute_at(stage, position)
+        return
+    # Several vectors of results at a time: independent sums, and one border test for them all.
+    along = next((axis for axis in reversed(kept) if axis.extent != 1), None)
+    dense = (
+        along is not None and along.extent == last.extent and _runs_along(reduction.source, along)
+    )
+    steps, step = stage.split(last, lanes * (target.vector_registers // 4 if dense else 1))
+    stage.vectorize(step)
+    inner.compute_at(stage, share_among_threads(stage, [*outer, steps], work))
+    if along is not None:
+        inner.reorder(*[axis for axis in kept if axis is not along], *taps, along)
+        inner.vectorize(inner.split(along, int(symbolic.highest(step.extent)))[1])
+    sliding = [tap for tap in taps if tap.extent != 1]
+    if sliding and dense and symbolic.highest(sliding[-1].extent) <= _MAX_UNROLLED_TAPS:
+        inner.unroll(sliding[-1])
+
+
+def _reduction(s: te.Schedule, load: Load) -> Reduce | None:
+    assert isinstance(load.buffer, te.Tensor)
+    body = getattr(s[load.buffer].op, "body", None)
+    expanded = Inliner(s).expand(body) if isinstance(body, Reduce) else None
+    return expanded if isinstance(expanded, Reduce) else None
+
+
+def _address(load: Load) -> Dim:
+    return ravel(load.indices, load.buffer.shape)
+
+
+def _adjacent(place: Dim, outer: Axis, inner: Axis) -> bool:
+    step = symbolic.linear_coefficient(place, inner.symbol)
+    return (
+        step is not None and symbolic.linear_coefficient(place, outer.symbol) == step * inner.extent
+    )
+
+
+def _runs_along(body: Expr, axis: Axis) -> bool:
+    """Whether neighbouring steps of `axis` read neighbouring elements of the largest input."""
+    reads = [load for load in loads(body) if axis.symbol in symbolic.symbols_of(_address(load))]
+    largest = max(
+        reads, key=lambda load: symbolic.highest(symbolic.product(load.buffer.shape)), default=None
+    )
+    return largest is not None and symbolic.linear_coefficient(_address(largest), axis.symbol) == 1
+
+
+def _crosswise_axis(body: Expr, axes: Sequence[Axis]) -> Axis | None:
+    if _runs_along(body, axes[-1]):
+        return None
+    return next((axis for axis in axes[:-1] if _runs_along(body, axis)), None)
+
+
+def _lanes(body: Expr, target: Target) -> int:
+    values = [expr for expr in walk(body) if isinstance(expr, Load) or expr is body]
+    return target.vector_bytes // max(dtypes.itemsize(value.dtype) for value in values)

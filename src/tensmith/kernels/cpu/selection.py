@@ -1,0 +1,40 @@
+"""Picks the template for a convolution or a matrix product."""
+
+from typing import Any
+
+from tensmith.core import dtypes, symbolic
+from tensmith.core.target import Target
+from tensmith.graph import Op, TensorType
+from tensmith.kernels.cpu.conv_depthwise import DepthwiseConv
+from tensmith.kernels.cpu.conv_geometry import Geometry
+from tensmith.kernels.cpu.conv_planar import PlanarConv
+from tensmith.kernels.cpu.conv_tiled import TiledConv
+from tensmith.kernels.cpu.matmul import TiledMatmul
+from tensmith.kernels.template import Template
+from tensmith.ops.products import Conv, MatMul
+
+
+def has_templates(op: Op, data: TensorType, weight: TensorType) -> bool:
+    """Integers and empty tensors are left to the generic schedule."""
+    if not dtypes.is_float(data.dtype) or 0 in (data.size, weight.size):
+        return False
+    fixed = (*weight.shape, *data.shape[1:]) if isinstance(op, Conv) else weight.shape
+    return isinstance(op, Conv | MatMul) and not any(map(symbolic.symbols_of, fixed))
+
+
+def select_template(op: Op, data: TensorType, weight: TensorType, target: Target) -> Template[Any]:
+    if not isinstance(op, Conv):
+        return TiledMatmul.chosen(data, weight, target)
+    geometry = Geometry.of(op, data, weight.shape)
+    if PlanarConv.suits(geometry):
+        return PlanarConv.chosen(geometry, target)
+    if DepthwiseConv.suits(geometry, target):
+        return DepthwiseConv.chosen(geometry, target)
+    return TiledConv.chosen(geometry, target)
+
+
+def prefers_channels_first(conv: Conv, data: TensorType, weight: TensorType) -> bool:
+    """Whether a convolution that is handed channels first does best to stay that way."""
+    return has_templates(conv, data, weight) and PlanarConv.suits(
+        Geometry.of(conv, data, weight.shape)
+    )

@@ -1,0 +1,51 @@
+"""Lowers one fused group to a scheduled function."""
+
+from tensmith import te
+from tensmith.core.symbolic import Shape
+from tensmith.core.target import Target
+from tensmith.graph import Graph, Value
+from tensmith.kernels.cpu import generic
+from tensmith.kernels.template import Template
+from tensmith.ops.base import Primitive
+from tensmith.ops.movement import reshaped
+from tensmith.te import loops
+from tensmith.te.expr import Buffer, Reduce
+from tensmith.te.lower import Window, lower_kernel
+from tensmith.te.tensor import ComputeOp
+
+
+def lower_group(body: Graph, name: str, target: Target, window: Window | None) -> loops.Function:
+    """The function takes the group's inputs, then its result, or the buffer around `window`."""
+    inputs = [te.placeholder(v.shape, v.dtype, f"input{i}") for i, v in enumerate(body.inputs)]
+    tensors = dict(zip(body.inputs, inputs, strict=True))
+
+    def tensor_of(value: Value) -> te.Tensor:
+        if value.data is None:
+            return tensors[value]
+        scalar = te.const(value.data.item(), value.dtype)
+        return te.compute((), lambda: scalar, "scalar")
+
+    for node in body.nodes:
+        assert isinstance(node.op, Primitive), node
+        tensors[node.outputs[0]] = node.op.lower(*map(tensor_of, node.inputs))
+    result = tensors[body.outputs[0]]
+    template = next((node.op for node in body.nodes if isinstance(node.op, Template)), None)
+    if template:
+        s, out = _inlined(result, template.iteration_shape(result.shape))
+        template.schedule(s, out, target)
+    else:
+        s, out = _inlined(result, generic.iteration_shape(*_inlined(result, result.shape), window))
+        generic.schedule(s, out, target)
+    windows: dict[Buffer, Window] = {out: window} if window else {}
+    return lower_kernel(s, [*inputs, out], name, windows)
+
+
+def _inlined(result: te.Tensor, shape: Shape) -> tuple[te.Schedule, te.Tensor]:
+    """A schedule for `result` seen as `shape`, with all but its reductions inlined."""
+    out = reshaped(result, shape, "output")
+    s = te.create_schedule(out)
+    for stage in s.stages:
+        op = stage.op
+        if isinstance(op, ComputeOp) and not stage.is_output and not isinstance(op.body, Reduce):
+            stage.compute_inline()
+    return s, out

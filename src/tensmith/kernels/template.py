@@ -1,0 +1,56 @@
+"""A template: one algorithm for an operator, with the parameters chosen for it."""
+
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from tensmith import te
+from tensmith.core.dtypes import Array
+from tensmith.core.symbolic import Shape
+from tensmith.core.target import Target
+from tensmith.graph import TensorType, Value
+from tensmith.ops.base import Fusion, Primitive, require
+
+Plain = TypeVar("Plain", bound=Primitive)
+
+
+@dataclass(frozen=True)
+class Template(Primitive, Generic[Plain]):
+    """Stands in the graph for `plain`, and takes its second operand as `pack` lays it out."""
+
+    plain: Plain
+    weight_shape: tuple[int, ...]
+    fusion = Fusion.WINDOW
+
+    def pack(self, weight: Value) -> Value:
+        raise NotImplementedError
+
+    def unpack(self, packed: Array) -> Array:
+        raise NotImplementedError
+
+    def iteration_shape(self, result: Shape) -> Shape:
+        """The result's shape, regrouped into the axes that `schedule` works with."""
+        return result
+
+    def schedule(self, s: te.Schedule, out: te.Tensor, target: Target) -> None:
+        """Arrange the loops of `out`, which is elementwise in the tensor that `lower` gave.
+
+        Every stage that can be inlined already is.
+        """
+        raise NotImplementedError
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        data, packed = inputs
+        weight = TensorType(self.weight_shape, data.dtype)
+        require(packed == self.pack(Value(weight)).type, f"{packed} is not {weight}, packed")
+        result = self.plain.infer(data, weight)
+        assert isinstance(result, TensorType)
+        return result
+
+    def evaluate(self, *inputs: Array) -> Array:
+        return self.plain.results([inputs[0], self.unpack(inputs[1])])[0]
+
+
+def stage_tensor(s: te.Schedule, name: str) -> te.Tensor:
+    """A tensor that a template's `lower` made. A kernel holds one template, so names suffice."""
+    (tensor,) = [stage.outputs[0] for stage in s.stages if stage.name == name]
+    return tensor

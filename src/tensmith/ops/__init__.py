@@ -1,0 +1,1 @@
+"""Operators: primitives with their rules, and composite operators as functions over them."""

@@ -1,0 +1,86 @@
+"""The two kinds of operator: primitives, and named composites that expand into them."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from typing import ClassVar, TypeVar
+
+from tensmith.core.dtypes import Array
+from tensmith.core.errors import ModelError
+from tensmith.graph import Graph, Op, TensorType, Value, constant
+from tensmith.te import Tensor
+
+T = TypeVar("T")
+Order = tuple[int, ...]
+
+
+class Fusion(enum.Enum):
+    """How an operator reads its inputs, which decides what it can share a kernel with."""
+
+    ELEMENTWISE = "each result from the inputs at the same place"
+    INJECTIVE = "each result from one place"
+    REDUCTION = "each input into one result"
+    WINDOW = "each input into many results"
+    OPAQUE = "alone"
+
+
+class Primitive(Op):
+    """An operator with rules of its own: type, NumPy evaluation, and tensor expression."""
+
+    fusion: ClassVar[Fusion] = Fusion.INJECTIVE
+
+    def lower(self, *inputs: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def permuted(self, order: Order) -> Primitive | None:
+        """The same operator for inputs and a result that are all transposed by `order`."""
+        return None
+
+    def lowered_type(self, *inputs: Tensor) -> TensorType:
+        result = self.infer(*[TensorType(tensor.shape, tensor.dtype) for tensor in inputs])
+        assert isinstance(result, TensorType)
+        return result
+
+
+class Composite(Op):
+    """An operator that stays a node so that passes can recognise it, until it is expanded."""
+
+    def expand(self, *inputs: Value) -> Value:
+        raise NotImplementedError
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        return self.expand(*map(Value, inputs)).type
+
+    def evaluate(self, *inputs: Array) -> Array:
+        return Graph([], [self.expand(*map(constant, inputs))]).evaluate()[0]
+
+
+def require(condition: object, complaint: str) -> None:
+    if not condition:
+        raise ModelError(complaint)
+
+
+def require_one_dtype(*inputs: TensorType) -> str:
+    found = list(dict.fromkeys(each.dtype for each in inputs))
+    require(len(found) == 1, f"the inputs must have one data type, not {' and '.join(found)}")
+    return found[0]
+
+
+def normal_axis(axis: int, rank: int) -> int:
+    require(-rank <= axis < rank, f"axis {axis} is out of range for a tensor of rank {rank}")
+    return axis % rank
+
+
+def normal_axes(axes: Sequence[int], rank: int) -> tuple[int, ...]:
+    result = sorted({normal_axis(axis, rank) for axis in axes})
+    require(len(result) == len(axes), f"the axes {list(axes)} name an axis twice")
+    return tuple(result)
+
+
+def permute(items: Sequence[T], order: Sequence[int]) -> tuple[T, ...]:
+    return tuple([items[axis] for axis in order])
+
+
+def inverse(order: Sequence[int]) -> Order:
+    return tuple(sorted(range(len(order)), key=order.__getitem__))

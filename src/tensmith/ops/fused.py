@@ -1,0 +1,57 @@
+"""A group of nodes that becomes one kernel."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+
+from tensmith.core.dtypes import Array
+from tensmith.graph import Graph, Node, Op, TensorType, Value, origin
+from tensmith.ops.base import require
+
+
+@dataclass(frozen=True)
+class Fused(Op):
+    """`body` holds no constants but scalars, which become part of the code."""
+
+    body: Graph
+
+    def infer(self, *inputs: TensorType) -> Sequence[TensorType]:
+        require(
+            inputs == tuple(value.type for value in self.body.inputs),
+            "the inputs do not fit the body",
+        )
+        return [value.type for value in self.body.outputs]
+
+    def evaluate(self, *inputs: Array) -> Sequence[Array]:
+        return self.body.evaluate(*inputs)
+
+    def structure(self) -> Hashable:
+        """Equal for groups that compile to the same kernel."""
+        numbers = {value: number for number, value in enumerate(self.body.inputs)}
+
+        def operand(value: Value) -> Hashable:
+            return numbers[value] if value.data is None else (value.dtype, value.data.tobytes())
+
+        steps = []
+        for node in self.body.nodes:
+            steps.append((node.op, tuple(map(operand, node.inputs))))
+            numbers.update({value: len(numbers) + i for i, value in enumerate(node.outputs)})
+        types = tuple(value.type for value in self.body.inputs)
+        return types, tuple(steps), tuple(map(operand, self.body.outputs))
+
+
+def fuse(nodes: Sequence[Node], outside: Callable[[Value], Value] = lambda value: value) -> Value:
+    """One node that does the work of `nodes`. `outside` maps the values that they read."""
+    inner: dict[Value, Value] = {}
+    parameters: dict[Value, Value] = {}
+    for node in nodes:
+        for value in node.inputs:
+            if value not in inner and (value.data is None or value.rank):
+                inner[value] = parameters[value] = Value(value.type)
+        copies = node.rebuilt(inner.get(value, value) for value in node.inputs)
+        inner.update(zip(node.outputs, copies, strict=True))
+    (last,) = nodes[-1].outputs
+    op = Fused(Graph(list(parameters.values()), [inner[last]]))
+    with origin(*[name for node in nodes for name in node.origin]):
+        (result,) = Node(op, [outside(value) for value in parameters], [last.type]).outputs
+    result.inherit_name(last)
+    return result

@@ -1,0 +1,121 @@
+"""The matrix product and the convolution. Their lowerings here are the plain definitions."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+from tensmith import te
+from tensmith.core.dtypes import Array
+from tensmith.graph import TensorType
+from tensmith.ops.base import Fusion, Primitive, require, require_one_dtype
+from tensmith.ops.elementwise import broadcast_shape
+from tensmith.ops.movement import inside
+from tensmith.ops.reduction import Sliding
+from tensmith.te.expr import Axis, Expr, ExprLike
+
+T = TypeVar("T")
+
+
+def arranged(batch: T, channel: T, spatial: Sequence[T], channels_last: bool) -> tuple[T, ...]:
+    return (batch, *spatial, channel) if channels_last else (batch, channel, *spatial)
+
+
+def parts(axes: Sequence[T], channels_last: bool) -> tuple[T, T, tuple[T, ...]]:
+    """``(batch, channel, spatial)``: the inverse of `arranged`."""
+    if channels_last:
+        return axes[0], axes[-1], tuple(axes[1:-1])
+    return axes[0], axes[1], tuple(axes[2:])
+
+
+def batch_index(tensor: te.Tensor, batch: Sequence[ExprLike]) -> list[ExprLike]:
+    return [0 if size == 1 else i for i, size in zip(batch, tensor.shape[:-2], strict=False)]
+
+
+@dataclass(frozen=True)
+class MatMul(Primitive):
+    """``[..., m, k]`` by ``[k, n]``, or by ``[..., k, n]`` of the same rank with broadcasting."""
+
+    fusion = Fusion.WINDOW
+
+    @property
+    def name(self) -> str:
+        return "matmul"
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        a, b = inputs
+        fits = a.rank >= 2 and b.rank in (2, a.rank) and a.shape[-1] == b.shape[-2]
+        require(fits and a.dtype != "bool", f"cannot multiply the matrices {a} and {b}")
+        batch = broadcast_shape([a.shape[:-2], b.shape[:-2]])
+        return TensorType((*batch, a.shape[-2], b.shape[-1]), require_one_dtype(a, b))
+
+    def evaluate(self, *inputs: Array) -> Array:
+        return np.asarray(np.matmul(*inputs))
+
+    def lower(self, *inputs: te.Tensor) -> te.Tensor:
+        a, b = inputs
+        k = te.reduce_axis((0, a.shape[-1]), "k")
+
+        def element(*index: Axis) -> Expr:
+            *batch, row, column = index
+            return te.sum(
+                a[(*batch_index(a, batch), row, k)] * b[(*batch_index(b, batch), k, column)], k
+            )
+
+        return te.compute(self.lowered_type(a, b).shape, element, self.name)
+
+
+@dataclass(frozen=True)
+class Conv(Primitive):
+    """Weights are ``[out channels, in channels of a group, *window]``, whatever the layouts."""
+
+    sliding: Sliding
+    groups: int = 1
+    data_channels_last: bool = False
+    result_channels_last: bool = False
+    fusion = Fusion.WINDOW
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        x, weight = inputs
+        fits = x.rank == weight.rank >= 3 and x.dtype != "bool"
+        require(fits, f"cannot convolve an input of {x} with weights of {weight}")
+        batch, channels, spatial = parts(x.shape, self.data_channels_last)
+        filters, depth, window = parts(weight.shape, False)
+        require(
+            self.groups > 0 and channels == depth * self.groups and filters % self.groups == 0,
+            f"an input of {channels} channels does not match weights of {list(weight.shape)} "
+            f"in {self.groups} group(s)",
+        )
+        spatial = self.sliding.result_shape(spatial, window)
+        shape = arranged(batch, filters, spatial, self.result_channels_last)
+        return TensorType(shape, require_one_dtype(x, weight))
+
+    def evaluate(self, *inputs: Array) -> Array:
+        x, weight = inputs
+        x = np.moveaxis(x, -1, 1) if self.data_channels_last else x
+        filters, depth, window = parts(weight.shape, False)
+        grouped = weight.reshape(self.groups, filters // self.groups, depth, *window)
+        result = np.zeros((), x.dtype)
+        for tap, view in self.sliding.views(x, window, 0):
+            columns = view.reshape(len(x), self.groups, depth, int(np.prod(view.shape[2:])))
+            result = result + (grouped[(..., *tap)] @ columns).reshape(
+                len(x), filters, *view.shape[2:]
+            )
+        return np.moveaxis(result, 1, -1) if self.result_channels_last else result
+
+    def lower(self, *inputs: te.Tensor) -> te.Tensor:
+        x, weight = inputs
+        filters, depth, window = parts(weight.shape, False)
+        c = te.reduce_axis((0, depth), "c")
+        taps = [te.reduce_axis((0, size), f"k{axis}") for axis, size in enumerate(window)]
+
+        def element(*index: Axis) -> Expr:
+            batch, out, position = parts(index, self.result_channels_last)
+            channel = out // (filters // self.groups or 1) * depth + c
+            places = self.sliding.places(position, taps)
+            within = inside(places, parts(x.shape, self.data_channels_last)[2])
+            pixel = x[arranged(batch, channel, places, self.data_channels_last)]
+            return te.sum(te.if_then_else(within, pixel, 0) * weight[(out, c, *taps)], [c, *taps])
+
+        return te.compute(self.lowered_type(x, weight).shape, element, self.name)

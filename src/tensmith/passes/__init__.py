@@ -1,0 +1,25 @@
+"""Graph passes. Each can be called alone, as ``FoldConstant()(graph)``. See ``docs/passes.md``."""
+
+from tensmith.passes.alter_op_layout import AlterOpLayout
+from tensmith.passes.canonicalize_ops import CanonicalizeOps
+from tensmith.passes.convert_layout import ConvertLayout
+from tensmith.passes.dead_code import DeadCodeElimination
+from tensmith.passes.eliminate_common_subexpr import EliminateCommonSubexpr
+from tensmith.passes.fold_constant import FoldConstant
+from tensmith.passes.fold_scale_axis import FoldScaleAxis
+from tensmith.passes.fuse_ops import FuseOps
+from tensmith.passes.plan_memory import PlanMemory
+from tensmith.passes.simplify_inference import SimplifyInference
+
+__all__ = [
+    "AlterOpLayout",
+    "CanonicalizeOps",
+    "ConvertLayout",
+    "DeadCodeElimination",
+    "EliminateCommonSubexpr",
+    "FoldConstant",
+    "FoldScaleAxis",
+    "FuseOps",
+    "PlanMemory",
+    "SimplifyInference",
+]

@@ -1,0 +1,71 @@
+"""Gives each computation its simplest spelling, which is the one that later passes look for.
+
+reshape(reshape(x))          ->    reshape(x)
+transpose(transpose(x))      ->    transpose(x), or x
+concat(concat(a, b), c)      ->    concat(a, b, c)
+conv(pad(x, 0), w)           ->    conv(x, w) with wider pads; likewise for pooling
+sub(x, const)                ->    add(x, -const)
+"""
+
+import dataclasses
+
+from tensmith.core import dtypes
+from tensmith.graph import Graph, Node, Value, constant
+from tensmith.ops import arithmetic, shapes
+from tensmith.ops.base import permute
+from tensmith.ops.elementwise import Elementwise
+from tensmith.ops.movement import Concat, Pad, Reshape, Transpose
+from tensmith.ops.products import Conv, parts
+from tensmith.ops.reduction import WindowReduce
+from tensmith.passes.base import Pass
+
+
+class CanonicalizeOps(Pass[Graph]):
+    def run(self, graph: Graph) -> Graph:
+        uses = graph.use_counts()
+
+        def canonical(node: Node, inputs: list[Value]) -> Value | None:
+            op = node.op
+            if isinstance(op, Concat):
+                nested = [
+                    new.op == op and uses[old] == 1
+                    for old, new in zip(node.inputs, inputs, strict=True)
+                ]
+                pieces = [
+                    x.operands if inner else [x] for x, inner in zip(inputs, nested, strict=True)
+                ]
+                return op(*[piece for group in pieces for piece in group])
+            if isinstance(op, Conv | WindowReduce):
+                return _absorb_padding(op, *inputs)
+            if op == Elementwise("sub") and inputs[1].data is not None:
+                negated = constant(-inputs[1].data) if dtypes.is_float(inputs[1].dtype) else None
+                return negated and arithmetic.add(inputs[0], negated)
+            return _merge_moves(op, inputs[0]) if isinstance(op, Reshape | Transpose) else None
+
+        return graph.rewrite(canonical)
+
+
+def _merge_moves(op: Reshape | Transpose, x: Value) -> Value | None:
+    if isinstance(op, Reshape) and isinstance(x.op, Reshape):
+        return shapes.reshape(x.operands[0], op.shape)
+    if isinstance(op, Transpose) and isinstance(x.op, Transpose):
+        return shapes.transpose(x.operands[0], permute(x.op.order, op.order))
+    return None
+
+
+def _absorb_padding(op: Conv | WindowReduce, x: Value, *others: Value) -> Value | None:
+    """Only padding with the value that the operator itself would pad with can be absorbed."""
+    if not isinstance(x.op, Pad) or x.op.mode != "constant":
+        return None
+    (source, fill), extra = x.operands, x.op.pads
+    neutral = 0 if isinstance(op, Conv) else dtypes.reduction_identity(op.kind, x.dtype)
+    if fill.data is None or fill.data != neutral:
+        return None
+    if isinstance(op, Conv):
+        batch, channels, extra = parts(extra, op.data_channels_last)
+        if any(batch + channels):
+            return None
+    pads = tuple((a + c, b + d) for (a, b), (c, d) in zip(op.sliding.pads, extra, strict=True))
+    return dataclasses.replace(op, sliding=dataclasses.replace(op.sliding, pads=pads))(
+        source, *others
+    )

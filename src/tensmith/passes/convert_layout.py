@@ -1,0 +1,113 @@
+"""Keeps activations channels last from the first convolution on.
+
+    conv(relu(conv(x)))    ->    transpose(conv.last(relu(conv.last(x))))
+
+Operators that do not care about the order of axes follow their inputs. The user's order comes
+back only where something needs it, such as a reshape or an output.
+"""
+
+import dataclasses
+from dataclasses import dataclass
+
+from tensmith.graph import Graph, Node, Value, constant, origin
+from tensmith.kernels.cpu.selection import prefers_channels_first
+from tensmith.ops import shapes
+from tensmith.ops.base import Order, Primitive, inverse, permute
+from tensmith.ops.movement import Transpose
+from tensmith.ops.products import Conv
+from tensmith.passes.base import Pass
+
+
+class ConvertLayout(Pass[Graph]):
+    def run(self, graph: Graph) -> Graph:
+        converter = _Converter()
+        for node in graph.nodes:
+            with origin(*node.origin):
+                converter.convert(node)
+        return graph.with_outputs([converter.in_order(value, None) for value in graph.outputs])
+
+
+@dataclass(frozen=True)
+class _Held:
+    """`value` is an old value transposed by `order`, or the old value itself if that is None."""
+
+    value: Value
+    order: Order | None
+
+
+class _Converter:
+    def __init__(self) -> None:
+        self._held: dict[Value, _Held] = {}
+        self._copies: dict[tuple[Value, Order | None], Value] = {}
+
+    def convert(self, node: Node) -> None:
+        op, orders = node.op, [self._holder(value).order for value in node.inputs]
+        result = node.outputs[0]
+        if isinstance(op, Conv) and not op.data_channels_last and not op.result_channels_last:
+            self._convert_conv(node, op)
+            return
+        if isinstance(op, Transpose):  # it only changes which order the same elements are in
+            source = self._holder(node.inputs[0])
+            order = permute(inverse(op.order), source.order or range(result.rank))
+            if order in (_channels_last(result.rank), tuple(range(result.rank))):
+                self._held[result] = _Held(
+                    source.value, None if order == tuple(sorted(order)) else order
+                )
+                return
+        order = next((each for each in orders if each), None)
+        turned = op.permuted(order) if order and isinstance(op, Primitive) else None
+        if turned is None:
+            self._record(
+                node, op.apply([self.in_order(value, None) for value in node.inputs]), None
+            )
+        else:
+            self._record(
+                node, turned.apply([self.in_order(value, order) for value in node.inputs]), order
+            )
+
+    def in_order(self, old: Value, order: Order | None) -> Value:
+        held = self._holder(old)
+        if held.order == order or old.rank == 0:
+            return held.value
+        if (old, order) not in self._copies:
+            axes = tuple(range(old.rank))
+            turn = permute(inverse(held.order or axes), order or axes)
+            if held.value.data is not None:
+                copy = constant(held.value.data.transpose(turn))
+            else:
+                with origin(*(old.node.origin if old.node else (old.name or "",))):
+                    copy = shapes.transpose(held.value, turn)
+            self._copies[old, order] = self._named(copy, old, order)
+        return self._copies[old, order]
+
+    def _convert_conv(self, node: Node, conv: Conv) -> None:
+        data, weight = node.inputs
+        last: Order | None = _channels_last(data.rank)
+        arrives = last if self._holder(data).order else None
+        leaves = (
+            None if not arrives and prefers_channels_first(conv, data.type, weight.type) else last
+        )
+        conv = dataclasses.replace(
+            conv, data_channels_last=bool(arrives), result_channels_last=bool(leaves)
+        )
+        self._record(
+            node, conv.apply([self.in_order(data, arrives), self.in_order(weight, None)]), leaves
+        )
+
+    def _holder(self, old: Value) -> _Held:
+        return self._held.get(old) or _Held(old, None)
+
+    def _record(self, node: Node, results: tuple[Value, ...], order: Order | None) -> None:
+        for old, new in zip(node.outputs, results, strict=True):
+            self._held[old] = _Held(self._named(new, old, order), order)
+
+    @staticmethod
+    def _named(new: Value, old: Value, order: Order | None) -> Value:
+        if new.name is None:
+            new.name = old.name
+            new.layout = permute(old.layout, order) if old.layout and order else order or old.layout
+        return new
+
+
+def _channels_last(rank: int) -> Order:
+    return (0, *range(2, rank), 1)

@@ -1,0 +1,26 @@
+"""Evaluates, once and for all, whatever depends on no input.
+
+add(x, sqrt(const[64]))    ->    add(x, const[64])
+"""
+
+from tensmith.core import symbolic
+from tensmith.graph import Graph, Node, Value, constant
+from tensmith.passes.base import Pass
+
+# A result this much larger than its inputs, as from a broadcast, is cheaper to compute than to store.
+_MAX_GROWTH = 1 << 20
+
+
+class FoldConstant(Pass[Graph]):
+    def run(self, graph: Graph) -> Graph:
+        return graph.rewrite(_fold)
+
+
+def _fold(node: Node, inputs: list[Value]) -> list[Value] | None:
+    arrays = [value.data for value in inputs if value.data is not None]
+    if len(arrays) < len(inputs):
+        return None
+    size = sum(symbolic.highest(value.type.size) for value in node.outputs)
+    if size > sum(array.size for array in arrays) + _MAX_GROWTH:
+        return None
+    return [constant(result) for result in node.op.results(arrays)]

@@ -1,0 +1,15 @@
+"""Places every intermediate tensor in one arena, reusing the space of those that are dead.
+
+a = f(x); b = g(a); c = h(b); return k(c)    ->    a at 0, b after a, c at 0 again
+"""
+
+from tensmith.graph import Graph
+from tensmith.passes.base import Pass
+from tensmith.plan.memory import MemoryPlan, plan_memory
+
+
+class PlanMemory(Pass[MemoryPlan]):
+    """The result has `arena_bytes`, and prints as a table."""
+
+    def run(self, graph: Graph) -> MemoryPlan:
+        return plan_memory(graph, reuse=True)

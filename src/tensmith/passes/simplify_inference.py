@@ -1,0 +1,22 @@
+"""Spells batch normalisation as a scale and a shift, which other passes can fold.
+
+batch_norm(x, scale, bias, mean, var)    ->    f = scale / sqrt(var + epsilon)
+                                               x * f + (bias - mean * f)
+"""
+
+from tensmith.graph import Graph, Node, Value
+from tensmith.ops.base import Composite
+from tensmith.ops.layers import BatchNorm
+from tensmith.passes.base import Pass
+
+
+class SimplifyInference(Pass[Graph]):
+    def run(self, graph: Graph) -> Graph:
+        return expand_composites(graph, BatchNorm)
+
+
+def expand_composites(graph: Graph, kind: type[Composite] = Composite) -> Graph:
+    def expand(node: Node, inputs: list[Value]) -> Value | None:
+        return node.op.expand(*inputs) if isinstance(node.op, kind) else None
+
+    return graph.rewrite(expand)

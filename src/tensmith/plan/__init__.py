@@ -1,0 +1,1 @@
+"""From a fused graph to an execution plan: storage, offsets, steps, and the driver."""

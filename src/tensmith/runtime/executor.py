@@ -1,0 +1,185 @@
+"""`GraphExecutor`: classic TVM's way of running a graph JSON over a library."""
+
+import ctypes
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensmith.core import abi
+from tensmith.core.errors import ExecutionError, InputError, PackageError, listing, suggestion
+from tensmith.runtime.context import native_support
+from tensmith.runtime.graph_json import Call, read_graph_json
+from tensmith.runtime.library import Library
+from tensmith.runtime.memory import address_of, allocate_many, as_tensor
+from tensmith.runtime.ndarray import Device, NDArray, array, conforming, cpu
+from tensmith.runtime.params import load_params
+from tensmith.runtime.timing import BenchmarkResult, Timer
+
+
+class GraphExecutor:
+    """Holds inputs and weights between runs. Calls from several threads take turns."""
+
+    def __init__(
+        self, graph_json: str | bytes, lib: Library, device: Device | Sequence[Device] | None = None
+    ) -> None:
+        if not isinstance(lib, Library):
+            raise InputError(f"lib must be a library, such as model.lib, not {type(lib).__name__}")
+        devices = list(device) if isinstance(device, list | tuple) else [device or cpu()]
+        if not devices or not all(isinstance(each, Device) for each in devices):
+            raise InputError(f"device must be a device, such as tensmith.cpu(), not {device!r}")
+        self.device: Device = devices[0]  # type: ignore[assignment]
+        self._graph, self._lib = read_graph_json(graph_json), lib
+        sizes = self._graph.storage_bytes()
+        blocks = dict(zip(sizes, allocate_many(list(sizes.values())), strict=True))
+        self._arrays = [as_tensor(blocks[e.storage], e.shape, e.dtype) for e in self._graph.entries]
+        self._unset = dict.fromkeys(self._graph.variables)
+        self._loaded: set[str] = set()
+        self._has_run = False
+        self._lock = threading.RLock()
+        self._context = lib.new_context()
+        self._arguments = [self._bind(call) for call in self._graph.calls]
+        kernels = [lib.address(call.function) for call in self._graph.calls]
+        rows = zip(kernels, map(ctypes.addressof, self._arguments), strict=True)
+        self._steps = (ctypes.c_void_p * (2 * len(kernels)))(
+            *[cell for row in rows for cell in row]
+        )
+
+    @property
+    def module(self) -> "GraphExecutor":
+        """Itself, since classic scripts write ``executor.module.time_evaluator``."""
+        return self
+
+    def set_input(self, key: str | int | None = None, value: Any = None, **arrays: Any) -> None:
+        """Copy in one input or weight by name or index, or several as keywords."""
+        if (key is None) != (value is None):
+            raise InputError("set_input takes a name and a value, or keywords")
+        self._set(arrays if key is None else {self._name(key): value, **arrays})
+
+    def load_params(self, params_bytes: bytes | bytearray | memoryview) -> None:
+        """Copy in the weights of a ``.params`` file. Those that the graph does not use are skipped."""
+        used = {n: x for n, x in load_params(params_bytes).items() if n in self._graph.variables}
+        self._set(used, "weight")
+        self._loaded.update(used)
+
+    def run(self, /, **inputs: Any) -> None:
+        with self._lock:
+            self._set(inputs)
+            if self._unset:
+                raise InputError(f"not set: {listing(self._unset)}; use set_input or load_params")
+            self._has_run = False
+            code = native_support().run_steps(
+                self._steps, len(self._arguments), self._context.address
+            )
+            if code:
+                step, status = divmod(code, abi.STATUS_LIMIT)
+                raise ExecutionError(
+                    f"{abi.describe_status(status)} in node {self._graph.calls[step].name!r}"
+                )
+            self._has_run = True
+
+    def get_output(self, index: int, out: NDArray | np.ndarray | None = None) -> Any:
+        """A copy of an output of the last run, in `out` if that is given."""
+        heads = self._graph.heads
+        if not isinstance(index, int | np.integer) or not 0 <= index < len(heads):
+            raise InputError(f"there is no output {index!r}; the graph has {len(heads)}")
+        with self._lock:
+            if not self._has_run:
+                raise InputError("there is no output yet; call run first")
+            return self._copy_out(heads[index], out, f"the array for output {index}")
+
+    def get_input(self, key: str | int, out: NDArray | np.ndarray | None = None) -> Any:
+        """A copy of an input or weight, in `out` if that is given."""
+        name = self._name(key)
+        with self._lock:
+            if name in self._unset:
+                raise InputError(f"not set: {name!r}; use set_input or load_params")
+            return self._copy_out(self._graph.variables[name], out, f"the array for {name!r}")
+
+    def get_input_index(self, name: str) -> int:
+        """-1 for a name that the graph does not have."""
+        return list(self._graph.variables).index(name) if name in self._graph.variables else -1
+
+    def get_num_inputs(self) -> int:
+        """Weights count as inputs."""
+        return len(self._graph.variables)
+
+    def get_num_outputs(self) -> int:
+        return len(self._graph.heads)
+
+    def get_input_info(self) -> tuple[dict[str, tuple[int, ...]], dict[str, str]]:
+        """Shapes and data types by name, less the weights that `load_params` has set."""
+        variables = self._graph.variables.items()
+        entries = {n: self._graph.entries[e] for n, e in variables if n not in self._loaded}
+        return {n: e.shape for n, e in entries.items()}, {n: e.dtype for n, e in entries.items()}
+
+    def time_evaluator(
+        self,
+        func_name: str = "run",
+        dev: Device | None = None,
+        number: int = 10,
+        repeat: int = 1,
+        min_repeat_ms: float = 0,
+    ) -> Callable[[], BenchmarkResult]:
+        """A function that times `run` on the inputs as they are set."""
+        if func_name != "run":
+            raise InputError(f"an executor can time only 'run', not {func_name!r}")
+        timer = Timer(number, repeat, min_repeat_ms)
+        return lambda: timer.measure(self.run)
+
+    def _bind(self, call: Call) -> Any:
+        """A graph that does not fit its library would make kernels leave their buffers."""
+        signature = self._lib.signatures.get(call.function)
+        mismatch = (
+            f"the graph JSON and the library do not belong together: node {call.name!r} calls"
+        )
+        if signature is None:
+            raise PackageError(f"{mismatch} {call.function!r}, which the library lacks")
+        given = [self._graph.entries[entry] for entry in call.entries]
+        if [(e.shape, e.dtype) for e in given] != [(p.shape, p.dtype) for p in signature.params]:
+            expected = ", ".join(f"{p.dtype}{list(p.shape)}" for p in signature.params)
+            raise PackageError(
+                f"{mismatch} {call.function!r} with other tensors than its {expected}"
+            )
+        return (ctypes.c_void_p * len(given))(*[address_of(self._arrays[e]) for e in call.entries])
+
+    def _name(self, key: str | int) -> str:
+        names = self._graph.variables
+        if isinstance(key, int | np.integer) and 0 <= key < len(names):
+            return list(names)[key]
+        if not isinstance(key, str) or key not in names:
+            inputs = listing(name for name in names if name not in self._loaded)
+            raise InputError(
+                f"there is no input {key!r}{suggestion(key, names)}; expected {inputs}"
+            )
+        return key
+
+    def _set(self, values: dict[str, Any], role: str = "input") -> None:
+        """All are checked before any is copied, so an error changes nothing."""
+        checked = []
+        for name, value in values.items():
+            target = self._arrays[self._graph.variables[self._name(name)]]
+            checked.append(
+                (
+                    name,
+                    target,
+                    conforming(value, target.shape, target.dtype.name, f"{role} {name!r}"),
+                )
+            )
+        with self._lock:
+            for name, target, source in checked:
+                target[...] = source
+                self._unset.pop(name, None)
+
+    def _copy_out(
+        self, entry: int, out: NDArray | np.ndarray | None, what: str
+    ) -> NDArray | np.ndarray:
+        source = self._arrays[entry]
+        if out is None:
+            return array(source, self.device)
+        if not isinstance(out, NDArray | np.ndarray) or not np.asarray(out).flags.writeable:
+            raise InputError(f"{what} must be a writable array")
+        conforming(out, source.shape, source.dtype.name, what)
+        np.asarray(out)[...] = source
+        return out

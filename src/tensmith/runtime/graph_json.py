@@ -1,0 +1,162 @@
+"""Classic TVM's graph JSON: writing it as a view of a plan, and reading it for an executor."""
+
+import json
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tensmith.core.errors import PackageError, listing
+from tensmith.runtime.archive import MAX_JSON_BYTES
+from tensmith.runtime.plan import Plan
+
+NOP = "__nop"
+_KEYS = ("nodes", "arg_nodes", "node_row_ptr", "heads", "attrs")
+
+
+def write_graph_json(plan: Plan) -> str:
+    """An operand of a concat has the shape of the whole result, of which its kernel fills a part."""
+    variables = (*plan.inputs, *plan.weights)
+    nodes: list[dict[str, Any]] = [
+        {"op": "null", "name": port.name, "inputs": []} for port in variables
+    ]
+    sources = {port.tensor: [node, 0, 0] for node, port in enumerate(variables)}
+    row_ptr = list(range(len(variables) + 1))
+    for step in plan.steps:
+        attrs = {
+            "func_name": step.function or NOP,
+            "num_inputs": str(len(step.inputs)),
+            "num_outputs": str(len(step.outputs)),
+            "flatten_data": "0",
+        }
+        name = step.nodes[0] if step.nodes else attrs["func_name"]
+        inputs = [sources[tensor] for tensor in step.inputs]
+        sources.update(
+            {tensor: [len(nodes), index, 0] for index, tensor in enumerate(step.outputs)}
+        )
+        nodes.append({"op": "tvm_op", "name": name, "attrs": attrs, "inputs": inputs})
+        row_ptr.append(len(sources))
+    entries, shared = [plan.tensors[tensor] for tensor in sources], _storage_ids(plan)
+    graph = {
+        "nodes": nodes,
+        "arg_nodes": list(range(len(variables))),
+        "node_row_ptr": row_ptr,
+        "heads": [sources[port.tensor] for port in plan.outputs],
+        "attrs": {
+            "dltype": ["list_str", [entry.dtype for entry in entries]],
+            "shape": ["list_shape", [e.window.whole if e.window else e.shape for e in entries]],
+            "storage_id": ["list_int", [shared[entry.storage] for entry in entries]],
+        },
+    }
+    return json.dumps(graph, indent=1)
+
+
+def _storage_ids(plan: Plan) -> list[int]:
+    """Blocks at one offset of the arena are never alive together, so they can be one buffer."""
+    ids: dict[tuple[str, int, int], int] = {}
+    keys = [
+        (s.region, s.place, number if s.bytes == 0 else -1)
+        for number, s in enumerate(plan.storages)
+    ]
+    return [ids.setdefault(key, len(ids)) for key in keys]
+
+
+@dataclass(frozen=True)
+class Entry:
+    shape: tuple[int, ...]
+    dtype: str
+    storage: int
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str
+    function: str
+    entries: tuple[int, ...]  # its inputs, then its outputs
+
+
+@dataclass(frozen=True)
+class ClassicGraph:
+    entries: list[Entry]
+    variables: dict[str, int]
+    calls: list[Call]
+    heads: list[int]
+
+    def storage_bytes(self) -> dict[int, int]:
+        sizes: dict[int, int] = defaultdict(int)
+        for entry in self.entries:
+            sizes[entry.storage] = max(sizes[entry.storage], entry.nbytes)
+        return sizes
+
+
+def read_graph_json(text: str | bytes) -> ClassicGraph:
+    if not isinstance(text, str | bytes | bytearray):
+        raise PackageError(f"graph JSON must be text, not {type(text).__name__}")
+    if len(text) > MAX_JSON_BYTES:
+        raise PackageError(f"the graph JSON is over {MAX_JSON_BYTES >> 20} MiB")
+    try:
+        graph = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
+        if missing := [key for key in _KEYS if key not in graph]:
+            raise PackageError(f"the graph JSON lacks {listing(missing)}")
+        return _read_graph(graph)
+    except KeyError as error:
+        raise PackageError(f"the graph JSON lacks {error}") from None
+    except (ValueError, TypeError, IndexError, AttributeError, RecursionError) as error:
+        raise PackageError(f"the graph JSON is malformed: {error}") from None
+
+
+def _read_graph(graph: dict[str, Any]) -> ClassicGraph:
+    nodes, row_ptr = graph["nodes"], graph["node_row_ptr"]
+    columns = [graph["attrs"][key][1] for key in ("shape", "dltype", "storage_id")]
+    if len(row_ptr) != len(nodes) + 1 or any(len(column) != row_ptr[-1] for column in columns):
+        raise ValueError("node_row_ptr, shape, dltype and storage_id do not match the nodes")
+    entries = [
+        Entry(
+            tuple(_within(size, math.inf, "a size") for size in shape),
+            _numeric(dtype),
+            int(storage),
+        )
+        for shape, dtype, storage in zip(*columns, strict=True)
+    ]
+
+    def entry(node: int, output: int = 0, version: int = 0) -> int:
+        first = row_ptr[_within(node, len(nodes), "a node number")]
+        return _within(
+            first + _within(output, row_ptr[node + 1] - first, "an output"),
+            len(entries),
+            "an entry",
+        )
+
+    calls = []
+    for number, node in enumerate(nodes):
+        if node["op"] not in ("null", "tvm_op"):
+            raise ValueError(
+                f"node {node['name']!r} has the op {node['op']!r}, not 'null' or 'tvm_op'"
+            )
+        attrs = node.get("attrs") or node.get("attr") or {}
+        if node["op"] == "tvm_op" and attrs["func_name"] != NOP:
+            inputs = [entry(*source) for source in node["inputs"]]
+            outputs = [entry(number, output) for output in range(int(attrs["num_outputs"]))]
+            calls.append(Call(str(node["name"]), str(attrs["func_name"]), (*inputs, *outputs)))
+    variables = {str(nodes[number]["name"]): entry(number) for number in graph["arg_nodes"]}
+    if len(variables) < len(graph["arg_nodes"]):
+        raise ValueError("two inputs have the same name")
+    return ClassicGraph(entries, variables, calls, [entry(*head) for head in graph["heads"]])
+
+
+def _within(value: Any, limit: float, what: str) -> int:
+    if not isinstance(value, int) or not 0 <= value < limit:
+        raise ValueError(f"{what} is out of range: {value!r}")
+    return value
+
+
+def _numeric(dtype: str) -> str:
+    if np.dtype(str(dtype)).kind not in "biuf":
+        raise ValueError(f"{dtype!r} is not a type of numbers")
+    return np.dtype(dtype).name

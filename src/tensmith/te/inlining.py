@@ -1,0 +1,28 @@
+"""Replaces reads of inlined tensors with their definitions."""
+
+from tensmith.core.symbolic import Dim
+from tensmith.te.algebra import recombine
+from tensmith.te.expr import Buffer, Expr, Load, rewrite
+from tensmith.te.schedule import Schedule
+
+
+class Inliner:
+    """Equal reads give one shared expression, so a value with two readers is computed once."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        stages = [stage for stage in schedule.stages if stage.inlined]
+        self.definitions = {stage.outputs[0]: stage.require_compute("inline") for stage in stages}
+        self._expanded: dict[tuple[Buffer, tuple[Dim, ...]], Expr] = {}
+
+    def expand(self, expr: Expr) -> Expr:
+        return rewrite(expr, load=self._load)
+
+    def _load(self, buffer: Buffer, indices: tuple[Dim, ...]) -> Expr:
+        indices = tuple([recombine(index) for index in indices])
+        if (buffer, indices) not in self._expanded:
+            element: Expr = Load(buffer, indices)
+            if op := self.definitions.get(buffer):
+                values = {axis.symbol: index for axis, index in zip(op.axis, indices, strict=True)}
+                element = rewrite(op.body, values, self._load)
+            self._expanded[buffer, indices] = element
+        return self._expanded[buffer, indices]
