@@ -49,7 +49,7 @@ def import_model(
     if not isinstance(model, Graph):
         from tensmith.frontends.onnx.importer import import_onnx
 
-        return import_onnx(model, shapes, fixed_shapes=True)
+        return import_onnx(model, shapes, examples={})
     fixed = {value.name: value.shape for value in model.inputs}
     for name, shape in (shapes or {}).items():
         if fixed.get(name) != tuple(shape):
@@ -70,11 +70,12 @@ def compile_graph(
     verify(graph)
     planner = passes.PlanMemory()
     memory = planner(graph) if planner.enabled else plan_memory(graph, reuse=False)
-    library = LibraryBuilder(target)
-    plan, weights = write_plan(memory, compile_kernels(memory, library, progress))
-    symbols = {name: signature.symbol for name, signature in library.signatures.items()}
-    library.add_driver(print_driver(plan, symbols), listing=repr(memory.graph))
-    return Model(plan, library.finish(), aligned_copies(weights))
+    with LibraryBuilder(target) as library:
+        plan, weights = write_plan(memory, compile_kernels(memory, library, progress))
+        symbols = {name: signature.symbol for name, signature in library.signatures.items()}
+        library.add_driver(print_driver(plan, symbols), listing=repr(memory.graph))
+        params = aligned_copies(weights)
+        return Model(plan, library.finish(), params)
 
 
 def optimise(graph: Graph, target: Target) -> Graph:
@@ -88,6 +89,7 @@ def optimise(graph: Graph, target: Target) -> Graph:
         passes.CanonicalizeOps(),
         passes.FoldScaleAxis(),
         passes.ConvertLayout(),
+        passes.Winograd(target),
         passes.AlterOpLayout(target),
     )
     graph = use_templates(graph, target, prepack=False)

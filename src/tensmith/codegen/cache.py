@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import os
-from collections.abc import Callable
 from pathlib import Path
 
 import llvmlite
@@ -21,21 +20,28 @@ def cache_folder() -> Path:
     return Path(os.environ.get("TENSMITH_CACHE_DIR") or platformdirs.user_cache_dir("tensmith"))
 
 
-def cached_object(text: str, emit: Callable[[], bytes]) -> bytes:
-    """A damaged entry is compiled again, and a folder that cannot be written is done without."""
-    key = hashlib.sha256(f"{_REVISION} {llvmlite.__version__}\n{text}".encode()).hexdigest()
-    path = cache_folder() / "objects" / f"{key}.bin"
-    with contextlib.suppress(OSError):
-        stored = path.read_bytes()
-        if stored[:_DIGEST_BYTES] == _digest(key, stored[_DIGEST_BYTES:]):
-            return stored[_DIGEST_BYTES:]
-    code = emit()
-    with contextlib.suppress(OSError, TensmithError):
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with atomic_write(path, durable=False) as file:
-            file.write(_digest(key, code) + code)
-    return code
+class CacheEntry:
+    """A damaged entry is a miss, and a folder that cannot be written is done without."""
 
+    def __init__(self, text: str) -> None:
+        self._key = hashlib.sha256(
+            f"{_REVISION} {llvmlite.__version__}\n{text}".encode()
+        ).hexdigest()
+        self._path = cache_folder() / "objects" / f"{self._key}.bin"
 
-def _digest(key: str, code: bytes) -> bytes:
-    return hashlib.sha256(key.encode() + code).digest()
+    def read(self) -> bytes | None:
+        try:
+            stored = self._path.read_bytes()
+        except OSError:
+            return None
+        code = stored[_DIGEST_BYTES:]
+        return code if stored[:_DIGEST_BYTES] == self._digest(code) else None
+
+    def write(self, code: bytes) -> None:
+        with contextlib.suppress(OSError, TensmithError):
+            self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with atomic_write(self._path, durable=False) as file:
+                file.write(self._digest(code) + code)
+
+    def _digest(self, code: bytes) -> bytes:
+        return hashlib.sha256(self._key.encode() + code).digest()

@@ -1,12 +1,14 @@
 """Collects compiled functions into a runtime `Library`."""
 
-import functools
 import hashlib
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Self
 
-from tensmith.codegen.cache import cached_object
+from tensmith.codegen.cache import CacheEntry
 from tensmith.codegen.llvm import machine
 from tensmith.codegen.llvm.kernel import print_kernel
+from tensmith.codegen.llvm.workers import Emitter
 from tensmith.core.abi import DRIVER_NAME
 from tensmith.core.errors import ScheduleError
 from tensmith.core.symbolic import Dim, Shape
@@ -23,17 +25,26 @@ _UNNAMED = "tensmith_kernel"
 
 
 class LibraryBuilder:
+    """Use it in a ``with`` block, which stops its helper processes."""
+
     def __init__(self, target: Target) -> None:
         self.target = target
         self.signatures: dict[str, Signature] = {}
         self._modules: dict[str, str] = {}
-        self._objects: list[bytes] = []
+        self._objects: list[tuple[CacheEntry, bytes | Future[bytes]]] = []
+        self._emitter = Emitter(target)
         self._functions: list[loops.Function] = []
         self._sources: dict[str, Callable[[], str]] = {
             "ll": lambda: self._listing(";", lambda module: module),
             "asm": lambda: self._listing("#", lambda module: machine.emit_assembly(module, target)),
             "tir": lambda: "\n\n".join(map(repr, self._functions)) + "\n",
         }
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._emitter.close()
 
     def add_kernel(
         self,
@@ -47,7 +58,7 @@ class LibraryBuilder:
         # kernels share one object, in this library and in the cache.
         symbol = f"{_UNNAMED}_{hashlib.sha256(kernel.text.encode()).hexdigest()[:16]}"
         self._add_module(symbol, kernel.text.replace(f"@{_UNNAMED}", f"@{symbol}"))
-        written = {s.buffer for s in loops.walk(function.body) if isinstance(s, loops.Store)}
+        written = loops.written_buffers(function.body)
         params = tuple(
             Parameter(param.name, shape, param.dtype, param in written)
             for param, shape in zip(function.params, shapes, strict=True)
@@ -70,15 +81,18 @@ class LibraryBuilder:
     def _add_module(self, symbol: str, text: str) -> None:
         if symbol not in self._modules:
             module = self._modules[symbol] = machine.complete_module(text, self.target)
-            emit = functools.partial(machine.emit_object, module, self.target)
-            self._objects.append(cached_object(module, emit))
+            entry = CacheEntry(module)
+            self._objects.append((entry, entry.read() or self._emitter.submit(module)))
 
     def finish(self) -> Library:
+        objects = []
+        for entry, code in self._objects:
+            if isinstance(code, Future):
+                entry.write(code := code.result())
+            objects.append(code)
         target, has_driver = self.target, DRIVER_NAME in self._modules
         features = sorted(target.features)
-        return Library(
-            target.triple, features, self._objects, self.signatures, has_driver, self._sources
-        )
+        return Library(target.triple, features, objects, self.signatures, has_driver, self._sources)
 
     def _listing(self, comment: str, render: Callable[[str], str]) -> str:
         names = {signature.symbol: name for name, signature in self.signatures.items()}
@@ -95,11 +109,12 @@ def build(
     name: str = "default_function",
 ) -> Library:
     """Compile a schedule. Call the result with one array per argument, outputs included."""
-    builder = LibraryBuilder(Target.parse(target))
     function = lower(schedule, args, name)
-    builder.add_kernel(function, [arg.shape for arg in args], check_reads(schedule))
-    if unknown := builder.signatures[name].unsolvable_sizes():
+    with LibraryBuilder(Target.parse(target)) as builder:
+        builder.add_kernel(function, [arg.shape for arg in args], check_reads(schedule))
+        library = builder.finish()
+    if unknown := library.signatures[name].unsolvable_sizes():
         raise ScheduleError(
             f"the size {unknown[0].name!r} cannot be found from the shapes of {name!r}'s arguments"
         )
-    return builder.finish()
+    return library

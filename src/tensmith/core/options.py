@@ -25,6 +25,7 @@ PASS_LEVELS = {
     "EliminateCommonSubexpr": 3,
     "CanonicalizeOps": 3,
     "ConvertLayout": 3,
+    "Winograd": MAX_OPT_LEVEL + 1,  # only on request
 }
 _CONFIG_DEFAULTS: dict[str, Any] = {
     "relay.FuseOps.max_depth": MAX_FUSED_OPERATORS,

@@ -219,7 +219,7 @@ def ceil_div(dim: Dim, divisor: Dim) -> Dim:
 
 def minimum(*dims: Dim) -> Dim:
     kept: list[Dim] = []
-    for dim in (choice for dim in dims for choice in choices_of_minimum(dim)):
+    for dim in (choice for each in dims for choice in choices_of_minimum(each)):
         if not any(lowest(dim - other) >= 0 for other in kept):
             kept = [other for other in kept if lowest(other - dim) < 0] + [dim]
     if len(kept) == 1:

@@ -17,6 +17,7 @@ _OPTIONS = ("mcpu", "mtriple", "mattr")
 # Classic options that change nothing here, accepted so that old target strings still parse.
 _IGNORED_OPTIONS = ("keys", "device", "model", "tag", "num-cores", "opt-level")
 _ALWAYS_PRESENT = ("sse", "sse2", "fp-armv8", "v8a")
+_USUAL_L1_BYTES, _USUAL_L2_BYTES = 32 << 10, 512 << 10
 
 
 @dataclass(frozen=True)
@@ -26,8 +27,10 @@ class Target:
     triple: str
     cpu: str
     features: frozenset[str]
-    l1_bytes: int = 32 << 10
-    l2_bytes: int = 512 << 10
+    vector_bytes: int
+    vector_registers: int
+    l1_bytes: int
+    l2_bytes: int
 
     @staticmethod
     def parse(target: TargetLike) -> Target:
@@ -41,33 +44,22 @@ class Target:
             raise OptionError(f"cannot compile for {triple!r}: only x86_64 and aarch64 are targets")
         cpu = options.get("mcpu", "generic" if "mtriple" in options else "native")
         changes = [change for change in options.get("mattr", "").split(",") if change]
-        if cpu == "native" and architecture == cpus.architecture_of(cpus.host_triple()):
-            return Target(
-                triple,
-                llvm.get_host_cpu_name(),
-                _changed_features(set(cpus.host_features()), changes, architecture),
-                cpus.host_cache_bytes(1) or Target.l1_bytes,
-                cpus.host_cache_bytes(2) or Target.l2_bytes,
-            )
-        named = cpus.CPU_FEATURES[architecture]
-        if cpu not in named:
-            elsewhere = [other for other, names in cpus.CPU_FEATURES.items() if cpu in names]
-            hint = f" (add -mtriple={elsewhere[0]}-linux-gnu)" if elsewhere else ""
-            hint = hint or suggestion(cpu, named)
-            raise OptionError(f"unknown {architecture} CPU {cpu!r}{hint}; known: {' '.join(named)}")
-        return Target(triple, cpu, _changed_features(set(named[cpu]), changes, architecture))
+        native = cpu == "native" and architecture == cpus.architecture_of(cpus.host_triple())
+        present = cpus.host_features() if native else _named_features(cpu, architecture)
+        features = _changed_features(set(present), changes, architecture)
+        return Target(
+            triple,
+            llvm.get_host_cpu_name() if native else cpu,
+            features,
+            vector_bytes=64 if "avx512f" in features else 32 if "avx" in features else 16,
+            vector_registers=32 if features & {"avx512f", "neon"} else 16,
+            l1_bytes=(native and cpus.host_cache_bytes(1)) or _USUAL_L1_BYTES,
+            l2_bytes=(native and cpus.host_cache_bytes(2)) or _USUAL_L2_BYTES,
+        )
 
     @property
     def architecture(self) -> str:
         return cpus.architecture_of(self.triple)
-
-    @property
-    def vector_bytes(self) -> int:
-        return 64 if "avx512f" in self.features else 32 if "avx" in self.features else 16
-
-    @property
-    def vector_registers(self) -> int:
-        return 32 if self.architecture == "aarch64" or "avx512f" in self.features else 16
 
     @property
     def has_fused_multiply_add(self) -> bool:
@@ -118,6 +110,15 @@ def _read_options(target: str | Mapping[str, Any]) -> dict[str, str]:
             raise OptionError(f"target option {key!r} is given twice")
         options[key] = value
     return options
+
+
+def _named_features(cpu: str, architecture: str) -> tuple[str, ...]:
+    named = cpus.CPU_FEATURES[architecture]
+    if cpu not in named:
+        elsewhere = [other for other, names in cpus.CPU_FEATURES.items() if cpu in names]
+        hint = f" (add -mtriple={elsewhere[0]}-linux-gnu)" if elsewhere else suggestion(cpu, named)
+        raise OptionError(f"unknown {architecture} CPU {cpu!r}{hint}; known: {' '.join(named)}")
+    return named[cpu]
 
 
 def _full_triple(triple: str) -> str:

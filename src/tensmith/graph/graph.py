@@ -83,7 +83,7 @@ class Graph:
 
 
 def ancestors(values: Iterable[Value]) -> list[Node]:
-    """The nodes that values depend on, in the order they were made, which is one they can run in."""
+    """The nodes that values depend on, oldest first, which is an order they can run in."""
     found: set[Node] = set()
     pending = list(values)
     while pending:

@@ -52,6 +52,6 @@ def _lines(graph: Graph, indent: str) -> Iterator[str]:
 
 def _attributes(op: Op) -> list[tuple[str, object]]:
     """An operator's fields, less those at their defaults."""
-    fields = dataclasses.fields(op) if dataclasses.is_dataclass(op) else ()
+    fields = dataclasses.fields(op)  # type: ignore[arg-type]
     values = [(field, getattr(op, field.name)) for field in fields if field.repr]
     return [(field.name, value) for field, value in values if value != field.default]

@@ -25,7 +25,7 @@ def verify(graph: Graph) -> None:
             raise ModelError(
                 f"{reader} reads {value.name or value.type!r}, which nothing before it defines"
             )
-        if value.data is not None and (value.data.shape, value.data.dtype) != (
+        if value.data is not None and (value.data.shape, value.data.dtype.name) != (
             value.shape,
             value.dtype,
         ):

@@ -136,10 +136,9 @@ class Slice(Primitive):
         return TensorType(self.shape, x.dtype)
 
     def evaluate(self, *inputs: Array) -> Array:
-        ranges = zip(static(self.starts), self.steps, static(self.shape), strict=True)
-        return np.asarray(inputs[0][tuple(slice(a, None, step) for a, step, _ in ranges)])[
-            (*map(slice, static(self.shape)), ...)
-        ]
+        ranges = zip(static(self.starts), self.steps, strict=True)
+        rest = np.asarray(inputs[0][tuple(slice(start, None, step) for start, step in ranges)])
+        return np.asarray(rest[tuple(map(slice, static(self.shape)))])
 
     def lower(self, *inputs: te.Tensor) -> te.Tensor:
         def element(*index: Axis) -> Expr:

@@ -96,12 +96,11 @@ class Conv(Primitive):
         x = np.moveaxis(x, -1, 1) if self.data_channels_last else x
         filters, depth, window = parts(weight.shape, False)
         grouped = weight.reshape(self.groups, filters // self.groups, depth, *window)
+        by_tap = np.moveaxis(grouped, (0, 1, 2), (-3, -2, -1))
         result = np.zeros((), x.dtype)
         for tap, view in self.sliding.views(x, window, 0):
             columns = view.reshape(len(x), self.groups, depth, int(np.prod(view.shape[2:])))
-            result = result + (grouped[(..., *tap)] @ columns).reshape(
-                len(x), filters, *view.shape[2:]
-            )
+            result = result + (by_tap[tap] @ columns).reshape(len(x), filters, *view.shape[2:])
         return np.moveaxis(result, 1, -1) if self.result_channels_last else result
 
     def lower(self, *inputs: te.Tensor) -> te.Tensor:

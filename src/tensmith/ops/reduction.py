@@ -108,7 +108,8 @@ class Sliding:
         padded = np.pad(x, ((0, 0),) * leading + self.pads, constant_values=np.array(fill, x.dtype))
         for tap in itertools.product(*map(range, window)):
             moves = zip(tap, self.dilations, self.strides, counts, strict=True)
-            yield tap, padded[(..., *[slice(t * d, t * d + n * s, s) for t, d, s, n in moves])]
+            picks = [slice(t * d, t * d + n * s, s) for t, d, s, n in moves]
+            yield tap, padded[tuple([slice(None)] * leading + picks)]
 
     def permuted(self, order: Order) -> "Sliding":
         return Sliding(

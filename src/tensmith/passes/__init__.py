@@ -10,6 +10,7 @@ from tensmith.passes.fold_scale_axis import FoldScaleAxis
 from tensmith.passes.fuse_ops import FuseOps
 from tensmith.passes.plan_memory import PlanMemory
 from tensmith.passes.simplify_inference import SimplifyInference
+from tensmith.passes.winograd import Winograd
 
 __all__ = [
     "AlterOpLayout",
@@ -22,4 +23,5 @@ __all__ = [
     "FuseOps",
     "PlanMemory",
     "SimplifyInference",
+    "Winograd",
 ]

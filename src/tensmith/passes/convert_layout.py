@@ -48,11 +48,10 @@ class _Converter:
             return
         if isinstance(op, Transpose):  # it only changes which order the same elements are in
             source = self._holder(node.inputs[0])
-            order = permute(inverse(op.order), source.order or range(result.rank))
-            if order in (_channels_last(result.rank), tuple(range(result.rank))):
-                self._held[result] = _Held(
-                    source.value, None if order == tuple(sorted(order)) else order
-                )
+            own = tuple(range(result.rank))
+            found = permute(inverse(op.order), source.order or own)
+            if found in (own, _channels_last(result.rank)):
+                self._held[result] = _Held(source.value, None if found == own else found)
                 return
         order = next((each for each in orders if each), None)
         turned = op.permuted(order) if order and isinstance(op, Primitive) else None

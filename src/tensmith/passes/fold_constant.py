@@ -7,7 +7,7 @@ from tensmith.core import symbolic
 from tensmith.graph import Graph, Node, Value, constant
 from tensmith.passes.base import Pass
 
-# A result this much larger than its inputs, as from a broadcast, is cheaper to compute than to store.
+# A result this much larger than its inputs, such as a broadcast, is not worth storing.
 _MAX_GROWTH = 1 << 20
 
 

@@ -12,7 +12,9 @@ from tensmith.runtime.plan import Plan
 
 def print_driver(plan: Plan, symbols: Mapping[str, str]) -> str:
     """`symbols` maps the plan's function names to symbols."""
-    calls, arguments, widest = [], [], 1
+    calls: list[str] = []
+    arguments: list[str] = []
+    widest = 1
     for number, step in enumerate(plan.steps):
         if step.function is None:
             continue

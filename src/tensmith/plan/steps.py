@@ -32,7 +32,8 @@ def write_plan(memory: MemoryPlan, functions: Mapping[Node, str]) -> tuple[Plan,
 
     def tensor(value: Value) -> Tensor:
         home = homes[value]
-        window = home.window and Window(static(home.window.whole), static(home.window.corner))
+        box = home.window
+        window = Window(static(box.whole), static(box.corner)) if box else None
         storage = storage_numbers[home.owner]
         return Tensor(value.name, static(value.shape), value.dtype, storage, value.layout, window)
 

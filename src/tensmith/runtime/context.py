@@ -9,7 +9,7 @@ from importlib import resources
 import llvmlite.binding as llvm
 
 from tensmith.core import abi, cpus
-from tensmith.runtime.cores import thread_count
+from tensmith.core.cores import thread_count
 from tensmith.runtime.linker import LinkedCode, keep_forever
 from tensmith.runtime.memory import address_of, allocate_many
 

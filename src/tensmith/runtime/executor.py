@@ -58,7 +58,7 @@ class GraphExecutor:
         self._set(arrays if key is None else {self._name(key): value, **arrays})
 
     def load_params(self, params_bytes: bytes | bytearray | memoryview) -> None:
-        """Copy in the weights of a ``.params`` file. Those that the graph does not use are skipped."""
+        """Copy in the weights of a ``.params`` file, skipping those the graph does not use."""
         used = {n: x for n, x in load_params(params_bytes).items() if n in self._graph.variables}
         self._set(used, "weight")
         self._loaded.update(used)

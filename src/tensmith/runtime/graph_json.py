@@ -17,7 +17,7 @@ _KEYS = ("nodes", "arg_nodes", "node_row_ptr", "heads", "attrs")
 
 
 def write_graph_json(plan: Plan) -> str:
-    """An operand of a concat has the shape of the whole result, of which its kernel fills a part."""
+    """A concat's operand has the shape of the whole result, of which its kernel fills a part."""
     variables = (*plan.inputs, *plan.weights)
     nodes: list[dict[str, Any]] = [
         {"op": "null", "name": port.name, "inputs": []} for port in variables

@@ -72,7 +72,7 @@ class Library:
         return lambda *args: timer.measure(self._prepare(func_name, args))
 
     def get_source(self, fmt: str = "ll") -> str:
-        """A fresh library's ``graph``, loops (``tir``), LLVM text (``ll``) or assembly (``asm``)."""
+        """A fresh library's ``graph``, loops (``tir``), LLVM text (``ll``) or ``asm``."""
         if not self._sources:
             raise OptionError(f"{self._label} was loaded from a file, which keeps no source")
         if fmt not in self._sources:

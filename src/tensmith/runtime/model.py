@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensmith.core import abi
+from tensmith.core.cores import thread_count
 from tensmith.core.dtypes import Array
 from tensmith.core.errors import ExecutionError, InputError, PackageError, listing, suggestion
 from tensmith.core.files import PathLike
 from tensmith.runtime.archive import json_chunks, open_archive, write_archive
 from tensmith.runtime.context import Kernel
-from tensmith.runtime.cores import thread_count
 from tensmith.runtime.graph_json import write_graph_json
 from tensmith.runtime.library import Library
 from tensmith.runtime.memory import address_of, allocate
@@ -59,7 +59,7 @@ class Model:
         return self._plan.arena_bytes
 
     def __call__(self, /, *args: Any, **named: Any) -> list[Array]:
-        """Run on a dictionary of inputs, or on inputs in order or by keyword. Outputs are new arrays."""
+        """Run on a dictionary, or on inputs in order or by keyword. Outputs are new arrays."""
         arrays = []
         for value, (info, dtype) in zip(
             self._in_order(args, named), self._input_types, strict=True

@@ -91,7 +91,8 @@ def conforming(value: Any, shape: Sequence[int], dtype: str, what: str) -> Array
     given = as_numpy(value, what, dtype)
     if given.dtype.name != dtype:
         raise InputError(
-            f"{what} must have dtype {dtype}, not {given.dtype.name}; convert it with .astype({dtype!r})"
+            f"{what} must have dtype {dtype}, not {given.dtype.name}; "
+            f"convert it with .astype({dtype!r})"
         )
     if given.shape != tuple(shape):
         raise InputError(f"{what} must have shape {tuple(shape)}, not {given.shape}")

@@ -41,7 +41,7 @@ class Tensor:
 
 @dataclass(frozen=True)
 class Step:
-    """A kernel call on tensors, covering the user's `nodes`. A reshape or concat has no function."""
+    """A kernel call that covers the user's `nodes`. A reshape or concat has no function."""
 
     function: str | None
     inputs: tuple[int, ...]
@@ -98,6 +98,5 @@ def _with_tuples(record: dict[str, Any]) -> dict[str, Any]:
     fields = {
         key: tuple(value) if isinstance(value, list) else value for key, value in record.items()
     }
-    if fields.get("window"):
-        fields["window"] = Window(**_with_tuples(fields["window"]))
-    return fields
+    window = record.get("window")
+    return {**fields, "window": Window(**_with_tuples(window))} if window else fields

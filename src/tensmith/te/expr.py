@@ -225,7 +225,7 @@ def converted(value: ExprLike, dtype: str) -> Expr:
         value = value.value
     if isinstance(value, numbers.Real):
         whole = dtype == "int64" and isinstance(value, numbers.Integral)
-        return as_expr(value) if whole else Const(value, dtype)  # type: ignore[arg-type]
+        return as_expr(value) if whole else Const(value, dtype)
     return as_expr(value).astype(dtype)
 
 

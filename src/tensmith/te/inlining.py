@@ -4,6 +4,7 @@ from tensmith.core.symbolic import Dim
 from tensmith.te.algebra import recombine
 from tensmith.te.expr import Buffer, Expr, Load, rewrite
 from tensmith.te.schedule import Schedule
+from tensmith.te.tensor import ComputeOp
 
 
 class Inliner:
@@ -11,7 +12,9 @@ class Inliner:
 
     def __init__(self, schedule: Schedule) -> None:
         stages = [stage for stage in schedule.stages if stage.inlined]
-        self.definitions = {stage.outputs[0]: stage.require_compute("inline") for stage in stages}
+        self.definitions: dict[Buffer, ComputeOp] = {
+            stage.outputs[0]: stage.require_compute("inline") for stage in stages
+        }
         self._expanded: dict[tuple[Buffer, tuple[Dim, ...]], Expr] = {}
 
     def expand(self, expr: Expr) -> Expr:

@@ -161,6 +161,10 @@ def expressions(root: Stmt) -> list[Expr]:
     return found
 
 
+def written_buffers(root: Stmt) -> set[Buffer]:
+    return {stmt.buffer for stmt in walk(root) if isinstance(stmt, Store)}
+
+
 def unbound_symbols(root: Stmt) -> list[Symbol]:
     """The symbols that a statement takes from outside, oldest first."""
     bound = {stmt.symbol for stmt in walk(root) if isinstance(stmt, For | Bind)}

@@ -11,7 +11,7 @@ from tensmith.te.algebra import constant_ceiling, lower_bound, proves_at_least, 
 
 @dataclass(frozen=True)
 class Span:
-    """Indices ``start`` to ``start + extent`` of one axis, held in `capacity` slots from `origin`."""
+    """`extent` indices of one axis from `start`, held in `capacity` slots from `origin`."""
 
     start: Dim
     extent: Dim

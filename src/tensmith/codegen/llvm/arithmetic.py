@@ -132,7 +132,6 @@ def floor_division(out: FunctionWriter, x: Value, y: Value, wants_quotient: bool
 
 def _signs_differ(out: FunctionWriter, remainder: Value, divisor: Value) -> Value:
     zero = constant(0, remainder.dtype)
-    negative = [operate(out, "lt", [value, zero], None) for value in (remainder, divisor)]
-    return out.binary(
-        "and", operate(out, "ne", [remainder, zero], None), out.binary("xor", *negative)
-    )
+    first, second = (operate(out, "lt", [value, zero], None) for value in (remainder, divisor))
+    inexact = operate(out, "ne", [remainder, zero], None)
+    return out.binary("and", inexact, out.binary("xor", first, second))

@@ -1,14 +1,19 @@
 """Evaluates expressions. A value stays scalar until something makes its lanes differ."""
 
 import contextlib
-from collections import ChainMap
 from collections.abc import Iterator
 
 from tensmith.codegen.approximations import FLOAT32_FUNCTIONS
 from tensmith.codegen.llvm import arithmetic
 from tensmith.codegen.llvm.indices import Indices
 from tensmith.codegen.llvm.memory import Memory
-from tensmith.codegen.llvm.writer import FunctionWriter, Value, constant, constant_vector
+from tensmith.codegen.llvm.writer import (
+    FunctionWriter,
+    Value,
+    constant,
+    constant_vector,
+    forgetting,
+)
 from tensmith.core import symbolic
 from tensmith.core.abi import Status
 from tensmith.core.symbolic import Dim, Symbol
@@ -24,11 +29,11 @@ class Evaluator:
         self.indices = Indices(out)
         self.memory = Memory(out, self.indices)
         self.mask: Value | None = None  # the lanes that are on; None when all are
-        self._done: ChainMap[Expr, Value] = ChainMap()
+        self._done: dict[Expr, Value] = {}
 
     def evaluate(self, expr: Expr) -> Value:
         """The value of one statement's expression. Memory may have changed since the last."""
-        self._done = ChainMap()
+        self._done.clear()
         return self._value(expr)
 
     @contextlib.contextmanager
@@ -72,10 +77,8 @@ class Evaluator:
 
     def _apart(self, expr: Expr) -> Value:
         """A value that holds only under some condition, so its parts must not be reused."""
-        self._done = self._done.new_child()
-        value = self._value(expr)
-        self._done = self._done.parents
-        return value
+        with forgetting(self._done):
+            return self._value(expr)
 
     def _let(self, expr: Let) -> Value:
         with self.checked(expr.symbol, self._value(expr.value)):
@@ -120,7 +123,7 @@ class Evaluator:
                 first = self.out.convert(
                     "trunc", self.indices.value(difference - lane * step), "int32"
                 )
-                limits = constant_vector([-step * i for i in range(self.indices.lanes)], "int32")
+                limits = constant_vector([-step * i for i in self.indices.steps], "int32")
                 return arithmetic.operate(self.out, op, [first, limits], None)
         return arithmetic.operate(
             self.out, op, [self.indices.value(difference), constant(0, "int64")], None

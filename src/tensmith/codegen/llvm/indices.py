@@ -16,7 +16,11 @@ class Indices:
         self._out = out
         self.values: dict[Symbol, int | Value] = {}
         self.lane: Symbol | None = None
-        self.lanes = 0
+        self.steps = range(0)  # the steps of the vectorized loop that the lanes stand for
+
+    @property
+    def lanes(self) -> int:
+        return len(self.steps)
 
     @contextlib.contextmanager
     def bound(self, symbol: Symbol, value: int | Value) -> Iterator[None]:
@@ -29,11 +33,11 @@ class Indices:
             self.values[symbol] = outer
 
     @contextlib.contextmanager
-    def vectorized(self, symbol: Symbol, lanes: int) -> Iterator[None]:
-        self.lane, self.lanes = symbol, lanes
-        with self.bound(symbol, constant_vector(range(lanes), "int64")):
+    def vectorized(self, symbol: Symbol, steps: range) -> Iterator[None]:
+        self.lane, self.steps = symbol, steps
+        with self.bound(symbol, constant_vector(steps, "int64")):
             yield
-        self.lane, self.lanes = None, 0
+        self.lane, self.steps = None, range(0)
 
     def varying(self, dim: Dim) -> list[Symbol]:
         """The symbols in `dim` that differ from lane to lane."""
@@ -50,7 +54,7 @@ class Indices:
         return _as_value(self._evaluate(dim))
 
     def split(self, dim: Dim) -> tuple[Value | None, int]:
-        """`dim` as a register plus a constant, so that neighbouring addresses share the register."""
+        """`dim` as a register plus a constant, so that neighbouring addresses share one."""
         total: Value | None = None
         const = symbolic.constant_of(dim)
         for monomial, weight in symbolic.terms_of(dim):
@@ -64,7 +68,7 @@ class Indices:
                 const += weight
                 continue
             if weight != 1:
-                term = self._out.binary("mul", term, constant(weight, "int64"))
+                term = self._out.binary("mul", term, Value(str(weight), "int64"))
             total = self._out.binary("add", total, term) if total else term
         return total, const
 

@@ -15,7 +15,7 @@ from tensmith.codegen.llvm.writer import FunctionWriter, Value, constant
 from tensmith.core import dtypes, symbolic
 from tensmith.core.abi import ALIGNMENT, Status, aligned
 from tensmith.te import loops
-from tensmith.te.expr import Buffer, Index, loads
+from tensmith.te.expr import TRUE, Buffer, Index, loads
 
 # Small buffers go on the stack, where LLVM can turn them into registers.
 _MAX_STACK_BUFFER = 8 << 10
@@ -41,7 +41,7 @@ def print_kernel(function: loops.Function, symbol: str) -> KernelText:
     """`symbol` names the entry point. No name of the user's appears in the text."""
     module = KernelText(symbol)
     body = _Body(module, in_task=False)
-    name = body.define(function.params, function.sizes, ())
+    name = body.define(function.body, function.params, function.sizes, ())
     body.statement(function.body)
     body.finish()
 
@@ -60,6 +60,15 @@ def _slot(out: FunctionWriter, array: str, index: int, kind: str) -> str:
     return out.effect(f"load {kind}, ptr {out.offset(array, index, 'i64')}")
 
 
+def _powers_of_two(steps: int) -> Iterator[range]:
+    """24 lanes run as 16 and 8: LLVM would widen them to 32, and spill what no longer fits."""
+    start = 0
+    while start < steps:
+        size = 1 << (steps - start).bit_length() - 1
+        yield range(start, start + size)
+        start += size
+
+
 class _Body:
     """A function of its own for each body, since only parameters can promise not to alias."""
 
@@ -76,9 +85,14 @@ class _Body:
         module.functions.append("")
 
     def define(
-        self, buffers: Sequence[Buffer], symbols: Sequence[symbolic.Symbol], extra: Sequence[str]
+        self,
+        code: loops.Stmt,
+        buffers: Sequence[Buffer],
+        symbols: Sequence[symbolic.Symbol],
+        extra: Sequence[str],
     ) -> str:
         self.memory.pointers = {buffer: f"%buffer{i}" for i, buffer in enumerate(buffers)}
+        self.memory.read_only = set(buffers) - loops.written_buffers(code)
         registers = [Value(f"%index{i}", "int64") for i in range(len(symbols))]
         self.indices.values.update(zip(symbols, registers, strict=True))
         params = [f"ptr noalias {pointer}" for pointer in self.memory.pointers.values()]
@@ -124,11 +138,14 @@ class _Body:
         if loop.kind == "unrolled" or steps == 1:
             for step in range(int(steps)):
                 with self.indices.bound(loop.symbol, step):
-                    self.statement(loops.conditional(Index(extent) > step, loop.body))
+                    runs = TRUE if isinstance(extent, int) else Index(extent) > step
+                    self.statement(loops.conditional(runs, loop.body))
         elif loop.kind == "vectorized":
-            with self.indices.vectorized(loop.symbol, int(steps)):
-                inside = True if isinstance(extent, int) else Index(loop.symbol) < extent
-                self.statement(loop.body if inside is True else loops.If(inside, loop.body))
+            runs = TRUE if isinstance(extent, int) else Index(loop.symbol) < extent
+            for piece in _powers_of_two(int(steps)):
+                lanes = self.indices.vectorized(loop.symbol, piece)
+                with lanes if len(piece) > 1 else self.indices.bound(loop.symbol, piece[0]):
+                    self.statement(loops.conditional(runs, loop.body))
         elif loop.kind == "parallel" and not self.in_task and not self.indices.lanes:
             self._launch(loop)
         else:
@@ -208,7 +225,7 @@ class _Body:
 
         task = _Body(self.module, in_task=True)
         task.indices.values.update(values)
-        name = task.define(buffers, list(passed), ("i64 %begin", "i64 %end"))
+        name = task.define(loop, buffers, list(passed), ("i64 %begin", "i64 %end"))
         task.serial_loop(loop, "%begin", "%end")
         task.finish()
 

@@ -1,11 +1,12 @@
 """Loads and stores. How an address moves from lane to lane picks the instructions."""
 
+import functools
 from collections.abc import Sequence
 
 from tensmith.codegen.llvm.indices import Indices
 from tensmith.codegen.llvm.writer import FunctionWriter, Value, constant, constant_vector, type_of
 from tensmith.core import dtypes, symbolic
-from tensmith.core.symbolic import Dim
+from tensmith.core.symbolic import Dim, Symbol
 from tensmith.te.expr import Buffer
 
 # One wide load and a shuffle beat a load per lane while the lanes span this many vectors.
@@ -16,6 +17,7 @@ class Memory:
     def __init__(self, out: FunctionWriter, indices: Indices) -> None:
         self._out, self._indices = out, indices
         self.pointers: dict[Buffer, str] = {}
+        self.read_only: set[Buffer] = set()  # a load from these can be written once, and reused
 
     def load(self, buffer: Buffer, position: Dim, mask: Value | None) -> Value:
         """Lanes outside `mask` touch no memory."""
@@ -65,7 +67,7 @@ class Memory:
             if mask is not None:  # with every lane off, the address may be anything
                 wanted = out.any_lane(mask).text
                 pointer = out.pure(f"select i1 {wanted}, ptr {pointer}, ptr %context")
-            return self._read(pointer, dtype, 0)
+            return self._read(buffer, pointer, 0)
         first, offsets = self._lane_offsets(position)
         if offsets and mask is None:
             return self._read_offsets(buffer, first, offsets)
@@ -84,10 +86,10 @@ class Memory:
         if span <= _MAX_SHUFFLED_VECTORS * len(offsets):
             if span % len(offsets):
                 low, span = self._widened(buffer, first, low, span)
-            window = self._read(self._out.offset(pointer, low, type_of(dtype)), dtype, span)
+            window = self._read(buffer, self._out.offset(pointer, low, type_of(dtype)), span)
             return self._out.shuffle(window, None, [offset - low for offset in offsets])
         places = [self._out.offset(pointer, offset, type_of(dtype)) for offset in offsets]
-        return self._out.vector([self._read(place, dtype, 0) for place in places])
+        return self._out.vector([self._read(buffer, place, 0) for place in places])
 
     def _widened(self, buffer: Buffer, first: Dim, low: int, span: int) -> tuple[int, int]:
         """Grow a window to whole vectors, if that is sure to stay inside the buffer."""
@@ -100,17 +102,16 @@ class Memory:
 
     def _lane_offsets(self, position: Dim) -> tuple[Dim, list[int] | None]:
         """The first lane's position, and each lane's distance from it if those are constants."""
-        lane, lanes = self._indices.lane, self._indices.lanes
+        lane, steps = self._indices.lane, self._indices.steps
         assert lane is not None
         if any(symbol is not lane for symbol in self._indices.varying(position)):
             return 0, None
-        step = symbolic.linear_coefficient(position, lane)
-        if isinstance(step, int):
-            return position - lane * step, [step * each for each in range(lanes)]
+        if linear := _linear_lanes(position, lane, steps):
+            return linear
         position = self._indices.simplified(position)
-        first = symbolic.substitute(position, {lane: 0})
+        first = symbolic.substitute(position, {lane: steps[0]})
         offsets = []
-        for each in range(lanes):
+        for each in steps:
             offset = symbolic.substitute(position, {lane: each}) - first
             if not isinstance(offset, int):
                 return 0, None
@@ -129,12 +130,22 @@ class Memory:
     def _all_or(self, mask: Value | None) -> Value:
         return self._out.spread(mask or constant(True, "bool"), self._indices.lanes)
 
-    def _read(self, pointer: str, dtype: str, lanes: int) -> Value:
+    def _read(self, buffer: Buffer, pointer: str, lanes: int) -> Value:
+        dtype = _stored_dtype(buffer)
+        emit = self._out.pure if buffer in self.read_only else self._out.effect
         text = f"load {type_of(dtype, lanes)}, ptr {pointer}, align {dtypes.itemsize(dtype)}"
-        return Value(self._out.effect(text), dtype, lanes)
+        return Value(emit(text), dtype, lanes)
 
     def _write(self, pointer: str, value: Value) -> None:
         self._out.write(f"store {value.typed}, ptr {pointer}, align {dtypes.itemsize(value.dtype)}")
+
+
+@functools.lru_cache(maxsize=64)  # an unrolled loop asks the same again and again
+def _linear_lanes(position: Dim, lane: Symbol, steps: range) -> tuple[Dim, list[int]] | None:
+    step = symbolic.linear_coefficient(position, lane)
+    if not isinstance(step, int):
+        return None
+    return position + (steps[0] - lane) * step, [step * each for each in range(len(steps))]
 
 
 def _stored_dtype(buffer: Buffer) -> str:

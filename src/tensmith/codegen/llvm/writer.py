@@ -1,10 +1,10 @@
 """Writes the text of one LLVM function: registers, blocks, types and vector basics."""
 
 import contextlib
+import functools
 import struct
-from collections import ChainMap
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tensmith.core import dtypes
 from tensmith.core.abi import ALIGNMENT, CONTEXT_FIELDS, Status
@@ -35,6 +35,7 @@ class Value(NamedTuple):
         return f"v{self.lanes}{element}" if self.lanes else element
 
 
+@functools.cache
 def type_of(dtype: str, lanes: int = 0) -> str:
     element = _TYPES.get(dtype) or f"i{dtypes.itemsize(dtype) * 8}"
     return f"<{lanes} x {element}>" if lanes else element
@@ -53,6 +54,15 @@ def constant_vector(values: Sequence[int], dtype: str) -> Value:
     return Value(f"<{elements}>", dtype, len(values))
 
 
+@contextlib.contextmanager
+def forgetting(known: dict[Any, Any]) -> Iterator[None]:
+    """Drop the entries that the block adds."""
+    count = len(known)
+    yield
+    while len(known) > count:
+        known.popitem()
+
+
 class FunctionWriter:
     """A function that returns a status. Pure instructions are written once per scope."""
 
@@ -60,7 +70,7 @@ class FunctionWriter:
         self._declarations = declarations
         self._entry = ["entry:", "%status = alloca i32", "store i32 0, ptr %status"]
         self._lines: list[str] = []
-        self._known: ChainMap[str, str] = ChainMap()
+        self._known: dict[str, str] = {}
         self._count = 0
         self.block = "entry"
 
@@ -100,9 +110,8 @@ class FunctionWriter:
     def scope(self, block: str, successor: str | None = None) -> Iterator[None]:
         """A block that may not run, so what it computes is forgotten afterwards."""
         self.start(block)
-        self._known = self._known.new_child()
-        yield
-        self._known = self._known.parents
+        with forgetting(self._known):
+            yield
         if successor:
             self.write(f"br label %{successor}")
 
@@ -158,7 +167,8 @@ class FunctionWriter:
         return [self.spread(value, lanes) for value in values]
 
     def binary(self, instruction: str, left: Value, right: Value, dtype: str = "") -> Value:
-        left, right = self.matched(left, right)
+        if left.lanes != right.lanes:
+            left, right = self.matched(left, right)
         text = self.pure(f"{instruction} {left.typed}, {right.text}")
         return Value(text, dtype or left.dtype, left.lanes)
 

@@ -1,34 +1,33 @@
 """Walks an ONNX model and builds its graph."""
 
 import heapq
-import operator
 import os
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import onnx
 
-from tensmith.core.errors import InputError, ModelError, UnsupportedError, listing, suggestion
-from tensmith.core.symbolic import Dim, Symbol
+from tensmith.core.errors import ModelError, UnsupportedError, listing
 from tensmith.frontends.onnx import layer_ops, math_ops, shape_ops  # noqa: F401 (they register)
-from tensmith.frontends.onnx.files import as_text, dtype_name, read_model, tensor_array
+from tensmith.frontends.onnx.files import as_text, read_model, tensor_array
+from tensmith.frontends.onnx.inputs import Shapes, declare_inputs
 from tensmith.frontends.onnx.node import CONVERTERS, OnnxNode
-from tensmith.graph import Graph, Value, constant, origin, variable
+from tensmith.graph import Graph, Value, constant, origin
 
 Source = str | os.PathLike[str] | onnx.ModelProto
-Shapes = Mapping[str, Sequence[int]]
 _DEFAULT_DOMAINS = ("", "ai.onnx")
 _OLDEST_OPSET, _NEWEST_OPSET = 6, 29
 
 
 def from_onnx(model: Source, shapes: Shapes | None = None) -> Graph:
-    """The graph of an ONNX file or ``onnx.ModelProto``. Sizes that `shapes` leaves open are symbols."""
-    return import_onnx(model, shapes, fixed_shapes=False)
+    """The graph of an ONNX file or ``onnx.ModelProto``. Sizes left open become symbols."""
+    return import_onnx(model, shapes, examples=None)
 
 
-def import_onnx(model: Source, shapes: Shapes | None, fixed_shapes: bool) -> Graph:
+def import_onnx(model: Source, shapes: Shapes | None, examples: Shapes | None) -> Graph:
+    """Unless `examples` is None, every size must end up fixed; examples only fill in open ones."""
     if not isinstance(model, str | os.PathLike | onnx.ModelProto):
         raise ModelError(
             f"expected an ONNX file's path or an onnx.ModelProto, not {type(model).__name__}"
@@ -40,7 +39,7 @@ def import_onnx(model: Source, shapes: Shapes | None, fixed_shapes: bool) -> Gra
     opset = _opset(proto, path)
     _refuse_unsupported(proto.graph)
     importer = _Importer(proto.graph, opset, path)
-    inputs = _declare_inputs(proto.graph, set(importer.stored), shapes or {}, fixed_shapes)
+    inputs = declare_inputs(proto.graph, {} if shapes is None else shapes, examples)
     return importer.run(inputs)
 
 
@@ -51,7 +50,8 @@ def _opset(model: onnx.ModelProto, path: Path | None) -> int:
     version = int(max(versions, default=_NEWEST_OPSET))
     if not _OLDEST_OPSET <= version <= _NEWEST_OPSET:
         raise UnsupportedError(
-            f"{path or 'the model'} uses opset {version}, and Tensmith reads {_OLDEST_OPSET} to {_NEWEST_OPSET}"
+            f"{path or 'the model'} uses opset {version}, "
+            f"and Tensmith reads {_OLDEST_OPSET} to {_NEWEST_OPSET}"
         )
     return version
 
@@ -76,69 +76,6 @@ def _refuse_unsupported(graph: onnx.GraphProto) -> None:
         raise UnsupportedError(
             "\n".join(["the model uses operators that are not supported:", *lines])
         )
-
-
-def _declare_inputs(
-    graph: onnx.GraphProto, stored: set[str], shapes: Shapes, fixed: bool
-) -> list[Value]:
-    """Older files list their weights among the inputs; those stay weights."""
-    infos = [(as_text(info.name), info) for info in graph.input if as_text(info.name) not in stored]
-    declared = {name: info.type.tensor_type for name, info in infos}
-    if len(declared) < len(infos):
-        raise ModelError("the model has two inputs with the same name")
-    if not isinstance(shapes, Mapping):
-        raise InputError(f"shapes must be a dictionary from input name to shape, not {shapes!r}")
-    given = {name: _given_shape(name, shape, declared) for name, shape in shapes.items()}
-    named: dict[str, Dim] = {}
-    for name, shape in given.items():
-        for dim, size in zip(declared[name].shape.dim, shape, strict=False):
-            named.setdefault(as_text(dim.dim_param), size)
-    named.pop("", None)
-
-    def size_of(dim: onnx.TensorShapeProto.Dimension) -> Dim:
-        if dim.HasField("dim_value") and dim.dim_value >= 0:
-            return int(dim.dim_value)
-        name = as_text(dim.dim_param)
-        return named.setdefault(name, Symbol(name)) if name else Symbol("?")
-
-    inputs = []
-    for name, info in infos:
-        if not info.type.HasField("tensor_type"):
-            raise UnsupportedError(f"input {name!r} is not a tensor; only tensors are supported")
-        tensor = declared[name]
-        sizes = given[name] if name in given else [size_of(dim) for dim in tensor.shape.dim]
-        unranked = name not in given and not tensor.HasField("shape")
-        if unranked or (fixed and not all(isinstance(size, int) for size in sizes)):
-            example = [size if isinstance(size, int) else 1 for size in sizes] or [1, 3, 224, 224]
-            raise InputError(
-                f"input {name!r} has {'no shape' if unranked else f'the open shape {sizes}'}; fix it, as "
-                f'in shapes={{{name!r}: {tuple(example)}}} or --input-shapes "{name}:{example}"'
-            )
-        try:
-            inputs.append(variable(name, sizes, dtype_name(tensor.elem_type)))
-        except ModelError as error:
-            raise type(error)(f"input {name!r}: {error}") from None
-    return inputs
-
-
-def _given_shape(
-    name: str, shape: Sequence[int], declared: Mapping[str, onnx.TypeProto.Tensor]
-) -> list[Dim]:
-    if name not in declared:
-        hint = suggestion(name, declared)
-        raise InputError(
-            f"a shape is given for {name!r}{hint}, but the inputs are {listing(declared)}"
-        )
-    try:
-        sizes = [operator.index(size) for size in shape]
-    except TypeError:
-        sizes = [-1]
-    if min(sizes, default=0) < 0:
-        raise InputError(f"the shape of {name!r} must be a list of fixed sizes, not {shape!r}")
-    rank = len(declared[name].shape.dim)
-    if declared[name].HasField("shape") and rank != len(sizes):
-        raise InputError(f"input {name!r} has {rank} axes, but the shape given is {tuple(sizes)}")
-    return list(sizes)
 
 
 class _Importer:

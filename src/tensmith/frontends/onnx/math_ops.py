@@ -27,7 +27,9 @@ _UNARY = (
 )
 _BINARY = {
     **{name: name.lower() for name in ("Add", "Sub", "Mul", "Div", "And", "Or", "Xor")},
-    **{"Less": "lt", "LessOrEqual": "le", "Equal": "eq"},
+    "Less": "lt",
+    "LessOrEqual": "le",
+    "Equal": "eq",
 }
 _SWAPPED = {"Greater": "lt", "GreaterOrEqual": "le"}
 _VARIADIC = {"Sum": "add", "Mean": "add", "Max": "max", "Min": "min"}

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensmith import te
+from tensmith.core import symbolic
 from tensmith.core.dtypes import Array
 from tensmith.core.symbolic import Shape
 from tensmith.core.target import Target
@@ -68,7 +69,7 @@ class TiledConv(Template[Conv]):
 
     def iteration_shape(self, result: Shape) -> Shape:
         batch, channels, image = parts(result, self.plain.result_channels_last)
-        pixels, groups = math.prod(image), self.plain.groups  # type: ignore[arg-type]
+        pixels, groups = symbolic.product(image), self.plain.groups
         if self.plain.result_channels_last:
             return batch, pixels, groups, channels // groups
         return batch, groups, channels // groups, pixels

@@ -20,7 +20,7 @@ _LONG_EXPRESSION = 24
 
 
 def iteration_shape(s: te.Schedule, out: te.Tensor, window: Window | None) -> Shape:
-    """`out`'s shape without axes of size 1, and with those merged that every access treats as one."""
+    """`out`'s shape less axes of size 1, merging those that every access treats as one."""
     op = s[out].require_compute("schedule")
     body = Inliner(s).expand(op.body)
     places = [index.value for index in walk(body) if isinstance(index, Index)]

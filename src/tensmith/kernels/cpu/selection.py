@@ -10,8 +10,14 @@ from tensmith.kernels.cpu.conv_geometry import Geometry
 from tensmith.kernels.cpu.conv_planar import PlanarConv
 from tensmith.kernels.cpu.conv_tiled import TiledConv
 from tensmith.kernels.cpu.matmul import TiledMatmul
+from tensmith.kernels.cpu.winograd import WinogradConv
 from tensmith.kernels.template import Template
 from tensmith.ops.products import Conv, MatMul
+
+# With fewer channels, the transforms cost more than the products save.
+_WINOGRAD_CHANNELS = 16
+# On smaller images, F(4,3)'s fourfold weights take longer to read than to multiply.
+_LARGE_PATCH_PIXELS = 12
 
 
 def has_templates(op: Op, data: TensorType, weight: TensorType) -> bool:
@@ -31,6 +37,20 @@ def select_template(op: Op, data: TensorType, weight: TensorType, target: Target
     if DepthwiseConv.suits(geometry, target):
         return DepthwiseConv.chosen(geometry, target)
     return TiledConv.chosen(geometry, target)
+
+
+def select_winograd(
+    op: Op, data: TensorType, weight: TensorType, target: Target
+) -> WinogradConv | None:
+    if not isinstance(op, Conv):
+        return None
+    geometry = Geometry.of(op, data, weight.shape)
+    wide = min(geometry.depth, geometry.filters) >= _WINOGRAD_CHANNELS
+    if not wide or not WinogradConv.suits(geometry):
+        return None
+    return WinogradConv.chosen(
+        geometry, 4 if min(geometry.result) >= _LARGE_PATCH_PIXELS else 2, target
+    )
 
 
 def prefers_channels_first(conv: Conv, data: TensorType, weight: TensorType) -> bool:

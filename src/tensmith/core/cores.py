@@ -17,6 +17,10 @@ def thread_count() -> int:
         ):
             raise OptionError(f"TENSMITH_NUM_THREADS must be from 1 to {MAX_THREADS}, not {text!r}")
         return int(text)
+    return available_cores()
+
+
+def available_cores() -> int:
     if not hasattr(os, "sched_getaffinity"):
         return os.cpu_count() or 1
     cores = physical_cores(os.sched_getaffinity(0))

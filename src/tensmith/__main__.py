@@ -1,0 +1,3 @@
+from tensmith.cli import main
+
+main()

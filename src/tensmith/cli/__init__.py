@@ -1,0 +1,46 @@
+"""The ``tensmith`` command."""
+
+import os
+from typing import Any
+
+import click
+
+from tensmith import __version__
+from tensmith.cli.compile import compile_command
+from tensmith.cli.run import run_command
+from tensmith.cli.verify import verify_command
+from tensmith.core.errors import TensmithError
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (click.ClickException, click.exceptions.Exit, click.Abort, BrokenPipeError):
+            raise
+        except Exception as error:
+            if os.environ.get("TENSMITH_TRACEBACK"):
+                raise
+            raise click.ClickException(_explain(error)) from None
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, TensmithError | OSError):
+        return str(error)
+    if isinstance(error, MemoryError):
+        return "there is not enough memory"
+    return f"this is a bug in Tensmith: {error!r}; set TENSMITH_TRACEBACK=1 to see where"
+
+
+@click.group(
+    "tensmith",
+    cls=_Commands,
+    commands=[compile_command, run_command, verify_command],
+    context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
+)
+@click.version_option(__version__, message="tensmith %(version)s")
+def main() -> None:
+    """Compile ONNX models to native code, run them, and check their answers.
+
+    To try it with nothing to download: tensmith run zoo:resnet-18 --print-time
+    """

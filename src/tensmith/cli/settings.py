@@ -1,0 +1,139 @@
+"""The flags that steer a compile, which every command shares, and compiling by them."""
+
+import functools
+import json
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+import click
+
+from tensmith.cli.display import progress_bar
+from tensmith.core.errors import InputError
+from tensmith.core.options import MAX_OPT_LEVEL, PassContext
+from tensmith.core.target import Target
+from tensmith.runtime.model import Model
+
+Shapes = Mapping[str, tuple[int, ...]]
+# The name runs to the colon before the bracket, so it may hold colons, slashes and spaces.
+_SHAPE = re.compile(r"(.+?):\s*[\[(]([^\[\]()]*)[\])](?:[\s,;]+|$)", re.DOTALL)
+
+
+def _parse_shapes(context: click.Context, flag: click.Parameter, text: str | None) -> Shapes:
+    shapes: dict[str, tuple[int, ...]] = {}
+    rest = (text or "").strip()
+    while rest:
+        match = _SHAPE.match(rest)
+        sizes = re.split(r"\s*,\s*", match[2].strip().removesuffix(",").strip()) if match else []
+        if not match or not (
+            sizes == [""] or all(re.fullmatch("[0-9]{1,18}", size) for size in sizes)
+        ):
+            raise click.BadParameter(
+                f'expected fixed sizes, as in "data:[1,3,224,224]", but found {rest!r}'
+            )
+        if match[1] in shapes:
+            raise click.BadParameter(f"{match[1]!r} is given twice")
+        shapes[match[1]] = tuple(int(size) for size in sizes if size)
+        if 0 in shapes[match[1]]:
+            raise click.BadParameter(f"the sizes of {match[1]!r} must be positive")
+        rest = rest[match.end() :]
+    return shapes
+
+
+def parse_list(context: click.Context, flag: click.Parameter, texts: tuple[str, ...]) -> list[str]:
+    return [name.strip() for text in texts for name in text.split(",") if name.strip()]
+
+
+def _parse_config(
+    context: click.Context, flag: click.Parameter, texts: tuple[str, ...]
+) -> dict[str, Any]:
+    try:
+        pairs = [text.split("=", 1) for text in texts]
+        return {key.strip(): json.loads(value.lower()) for key, value in pairs}
+    except (ValueError, RecursionError):
+        raise click.BadParameter("expected NAME=VALUE, with a number, true or false") from None
+
+
+@dataclass(frozen=True)
+class Settings:
+    target: str
+    opt_level: int
+    input_shapes: Shapes
+    disabled_pass: list[str]
+    required_pass: list[str]
+    pass_config: dict[str, Any]
+
+    @staticmethod
+    def flags_given() -> list[str]:
+        context, names = click.get_current_context(), {field.name for field in fields(Settings)}
+        default = click.core.ParameterSource.DEFAULT
+        flags = [param for param in context.command.params if param.name in names]
+        return [p.opts[-1] for p in flags if context.get_parameter_source(p.name or "") != default]
+
+    def compile(self, source: str, examples: Shapes | None = None) -> Model:
+        """`examples`, the shapes of real inputs, fill in sizes that the model leaves open."""
+        # Imported here, so that running a package loads no compiler.
+        from tensmith import pipeline, zoo
+        from tensmith.frontends.onnx.importer import import_onnx
+
+        target = Target.parse(self.target)
+        context = PassContext(
+            self.opt_level, self.required_pass, self.disabled_pass, config=self.pass_config
+        )
+        with context, progress_bar(f"Compiling {source}") as report:
+            if not source.startswith(zoo.PREFIX):
+                graph = import_onnx(source, self.input_shapes, examples or {})
+            elif unknown := set(self.input_shapes) - {zoo.INPUT_NAME}:
+                raise InputError(
+                    f"{source} has no input {unknown.pop()!r}; expected {zoo.INPUT_NAME!r}"
+                )
+            else:
+                graph = zoo.network(source.removeprefix(zoo.PREFIX), *self.input_shapes.values())
+            return pipeline.compile_graph(graph, target, report)
+
+
+def with_settings(command: Callable[..., None]) -> Callable[..., None]:
+    """Add the compile flags to a command, which receives them as `settings`."""
+    names: dict[str, Any] = {"multiple": True, "metavar": "A,B", "callback": parse_list}
+
+    @click.option(
+        "--target", default="llvm", help='This CPU, or such as "llvm -mcpu=skylake-avx512".'
+    )
+    @click.option(
+        "-O",
+        "--opt-level",
+        default=3,
+        type=click.IntRange(0, MAX_OPT_LEVEL),
+        help="Which graph passes run.",
+    )
+    @click.option(
+        "--input-shapes", callback=_parse_shapes, help='Such as "data:[1,3,224,224] mask:[1,10]".'
+    )
+    @click.option("--disabled-pass", **names, help="Passes to leave out.")
+    @click.option("--required-pass", **names, help="Passes to run whatever the level.")
+    @click.option(
+        "--pass-config",
+        multiple=True,
+        metavar="NAME=VALUE",
+        callback=_parse_config,
+        help="A pass's setting.",
+    )
+    @functools.wraps(command)
+    def gathered(**options: Any) -> None:
+        settings = Settings(**{field.name: options.pop(field.name) for field in fields(Settings)})
+        command(settings=settings, **options)
+
+    return gathered
+
+
+def require_writable(path: str, *inputs: str | None) -> None:
+    """Fail before the long work, and never write over what is being read."""
+    if os.path.isdir(path) or not os.path.isdir(os.path.dirname(path) or "."):
+        reason = "it is a folder" if os.path.isdir(path) else "its folder does not exist"
+        raise click.ClickException(f"cannot write {path}: {reason}")
+    if os.path.exists(path) and any(
+        each and os.path.exists(each) and os.path.samefile(each, path) for each in inputs
+    ):
+        raise click.ClickException(f"cannot write {path}: it is also an input of this command")
