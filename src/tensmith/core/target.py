@@ -66,8 +66,11 @@ class Target:
         return self.architecture == "aarch64" or "fma" in self.features
 
     def __str__(self) -> str:
-        attributes = ",".join(f"+{feature}" for feature in sorted(self.features))
-        text = f"llvm -mtriple={self.triple} -mcpu={self.cpu}"
+        named = cpus.CPU_FEATURES[self.architecture]
+        cpu = self.cpu if self.cpu in named else "generic"
+        changed = sorted(self.features.symmetric_difference(named[cpu]))
+        attributes = ",".join(f"{'+' if name in self.features else '-'}{name}" for name in changed)
+        text = f"llvm -mtriple={self.triple} -mcpu={cpu}"
         return f"{text} -mattr={attributes}" if attributes else text
 
 

@@ -176,9 +176,9 @@ def gelu(x: Value, by_tanh: bool = False) -> Value:
 
 
 def power(base: Value, exponent: Value) -> Value:
-    """Of a float base. Small whole exponents become products."""
+    """The result has the base's type. Small whole exponents become products."""
     known = exponent.data.item() if exponent.data is not None and exponent.data.size == 1 else None
     if known in (1, 2, 3) and exponent.rank <= base.rank:
         return base if known == 1 else multiply(base, power(base, constant(known - 1)))
-    require(dtypes.is_float(base.dtype), f"a power of {base.dtype} is not supported")
-    return apply("pow", base, cast(exponent, base.dtype))
+    working = base.dtype if dtypes.is_float(base.dtype) else "float64"
+    return cast(apply("pow", cast(base, working), cast(exponent, working)), base.dtype)

@@ -86,11 +86,16 @@ def strided(x: Value, ranges: dict[int, tuple[Dim, int, Dim]]) -> Value:
 def pad(
     x: Value, pads: Sequence[tuple[int, int]], fill: Value | None = None, mode: PadMode = "constant"
 ) -> Value:
-    """A negative amount crops, before anything is added."""
+    """A negative amount crops. Modes that repeat the tensor repeat what is left of it."""
     require(len(pads) == x.rank, f"{2 * len(pads)} pads do not match a tensor of rank {x.rank}")
-    crops = [(max(-before, 0), max(-after, 0)) for before, after in pads]
-    x = strided(x, {a: (crop[0], 1, x.shape[a] - sum(crop)) for a, crop in enumerate(crops)})
     added = tuple((max(before, 0), max(after, 0)) for before, after in pads)
-    if not any(map(any, added)):
-        return x
-    return Pad(added, mode)(x, constant(0, x.dtype) if fill is None else reshape(fill, ()))
+    crops = [(max(-before, 0), max(-after, 0)) for before, after in pads]
+
+    def cropped(x: Value) -> Value:
+        return strided(x, {a: (crop[0], 1, x.shape[a] - sum(crop)) for a, crop in enumerate(crops)})
+
+    def padded(x: Value) -> Value:
+        value = constant(0, x.dtype) if fill is None else reshape(fill, ())
+        return Pad(added, mode)(x, value) if any(map(any, added)) else x
+
+    return cropped(padded(x)) if mode == "constant" else padded(cropped(x))

@@ -1,6 +1,7 @@
 """`GraphExecutor`: classic TVM's way of running a graph JSON over a library."""
 
 import ctypes
+import math
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -31,6 +32,8 @@ class GraphExecutor:
             raise InputError(f"device must be a device, such as tensmith.cpu(), not {device!r}")
         self.device: Device = devices[0]  # type: ignore[assignment]
         self._graph, self._lib = read_graph_json(graph_json), lib
+        for call in self._graph.calls:
+            self._check(call)
         sizes = self._graph.storage_bytes()
         blocks = dict(zip(sizes, allocate_many(list(sizes.values())), strict=True))
         self._arrays = [as_tensor(blocks[e.storage], e.shape, e.dtype) for e in self._graph.entries]
@@ -128,7 +131,7 @@ class GraphExecutor:
         timer = Timer(number, repeat, min_repeat_ms)
         return lambda: timer.measure(self.run)
 
-    def _bind(self, call: Call) -> Any:
+    def _check(self, call: Call) -> None:
         """A graph that does not fit its library would make kernels leave their buffers."""
         signature = self._lib.signatures.get(call.function)
         mismatch = (
@@ -137,12 +140,16 @@ class GraphExecutor:
         if signature is None:
             raise PackageError(f"{mismatch} {call.function!r}, which the library lacks")
         given = [self._graph.entries[entry] for entry in call.entries]
-        if [(e.shape, e.dtype) for e in given] != [(p.shape, p.dtype) for p in signature.params]:
+        types = [((math.prod(e.shape),) if call.flattens else e.shape, e.dtype) for e in given]
+        if types != [(p.shape, p.dtype) for p in signature.params]:
             expected = ", ".join(f"{p.dtype}{list(p.shape)}" for p in signature.params)
             raise PackageError(
                 f"{mismatch} {call.function!r} with other tensors than its {expected}"
             )
-        return (ctypes.c_void_p * len(given))(*[address_of(self._arrays[e]) for e in call.entries])
+
+    def _bind(self, call: Call) -> Any:
+        addresses = [address_of(self._arrays[entry]) for entry in call.entries]
+        return (ctypes.c_void_p * len(addresses))(*addresses)
 
     def _name(self, key: str | int) -> str:
         names = self._graph.variables

@@ -79,6 +79,7 @@ class Call:
     name: str
     function: str
     entries: tuple[int, ...]  # its inputs, then its outputs
+    flattens: bool
 
 
 @dataclass(frozen=True)
@@ -143,7 +144,8 @@ def _read_graph(graph: dict[str, Any]) -> ClassicGraph:
         if node["op"] == "tvm_op" and attrs["func_name"] != NOP:
             inputs = [entry(*source) for source in node["inputs"]]
             outputs = [entry(number, output) for output in range(int(attrs["num_outputs"]))]
-            calls.append(Call(str(node["name"]), str(attrs["func_name"]), (*inputs, *outputs)))
+            name, flattens = str(node["name"]), str(attrs.get("flatten_data")) == "1"
+            calls.append(Call(name, str(attrs["func_name"]), (*inputs, *outputs), flattens))
     variables = {str(nodes[number]["name"]): entry(number) for number in graph["arg_nodes"]}
     if len(variables) < len(graph["arg_nodes"]):
         raise ValueError("two inputs have the same name")

@@ -138,7 +138,7 @@ class Buffer:
         resolved: list[Dim] = []
         bindings = []
         for index, size in zip(map(as_expr, listed), self.shape, strict=True):
-            if isinstance(index, Index):
+            if isinstance(index, Index) and not _depends_on_data(index.value):
                 resolved.append(index.value)
             elif dtypes.is_integer(index.dtype):
                 bindings.append((Symbol(f"{self.name}.index", size), index.astype("int64")))
@@ -149,6 +149,11 @@ class Buffer:
 
     def __repr__(self) -> str:
         return f"{self.name}: {self.dtype}[{', '.join(map(str, self.shape))}]"
+
+
+def _depends_on_data(dim: Dim) -> bool:
+    """Only `te.extern` makes signed symbols, for loop limits that it reads from data."""
+    return any(s.lo < 0 or _depends_on_data(s.extent or 0) for s in symbolic.symbols_of(dim))
 
 
 class Load(Expr):

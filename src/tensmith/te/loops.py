@@ -202,7 +202,7 @@ def specialise(
 ) -> Stmt:
     """Substitute `values` for atoms and `extents` for whole loop extents, and simplify.
 
-    A loop whose extent changes gets a new symbol, so that symbols always know their true range.
+    Loops get new symbols, so that a symbol always knows its true range, and inner ones are newer.
     """
     renamed = buffers or {}
 
@@ -217,8 +217,6 @@ def specialise(
 
     if isinstance(stmt, For):
         (extent,) = dims(((extents or {}).get(stmt.extent, stmt.extent),))
-        if extent == stmt.extent == stmt.symbol.extent:
-            return For(stmt.symbol, extent, stmt.kind, inner(stmt.body))
         if symbolic.highest(extent) <= 0:
             return NOTHING
         if extent == 1:

@@ -18,7 +18,7 @@ from tensmith.graph import Graph, Value, constant, origin
 
 Source = str | os.PathLike[str] | onnx.ModelProto
 _DEFAULT_DOMAINS = ("", "ai.onnx")
-_OLDEST_OPSET, _NEWEST_OPSET = 6, 29
+_OLDEST_OPSET, _NEWEST_OPSET = 1, 29
 
 
 def from_onnx(model: Source, shapes: Shapes | None = None) -> Graph:

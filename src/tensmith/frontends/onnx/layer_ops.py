@@ -58,9 +58,16 @@ def _pool(node: OnnxNode) -> Value:
     ceil_mode = bool(node.attribute("ceil_mode", 0))
     if node.proto.op_type == "MaxPool":
         return layers.pool("max", node[0], window, sliding, ceil_mode)
-    return layers.average_pool(
-        node[0], window, sliding, ceil_mode, bool(node.attribute("count_include_pad", 0))
-    )
+    count_pads = bool(node.attribute("count_include_pad", 0))
+    result = layers.average_pool(node[0], window, sliding, ceil_mode, count_pads)
+    overhangs = result.shape[2:] != sliding.result_shape(node[0].shape[2:], window)
+    # ONNX defers to PyTorch here, which leaves the overhang out but has no dilated average.
+    if overhangs and count_pads and max(sliding.dilations) > 1:
+        raise UnsupportedError(
+            "a dilated window that overhangs (ceil_mode) with count_include_pad has no agreed "
+            "meaning: ONNX's reference counts the overhang, and ONNX Runtime does not"
+        )
+    return result
 
 
 @converts("GlobalAveragePool", "GlobalMaxPool")

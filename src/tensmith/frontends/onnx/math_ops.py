@@ -154,8 +154,10 @@ def _reduce(node: OnnxNode) -> Value:
 @converts("Gemm")
 def _gemm(node: OnnxNode) -> Value:
     a, b, c = node[0], node[1], node.optional(2)
-    require(a.rank == b.rank == 2, f"it takes two matrices, not {a.type} and {b.type}")
-    a = shapes.transpose(a, (1, 0)) if node.attribute("transA", 0) else a
+    matrices = b.rank == 2 and (a.rank == 2 or node.opset >= 29)
+    require(matrices, f"it takes two matrices, not {a.type} and {b.type}")
+    if node.attribute("transA", 0) and a.rank > 1:
+        a = shapes.transpose(a, (*range(a.rank - 2), a.rank - 1, a.rank - 2))
     b = shapes.transpose(b, (1, 0)) if node.attribute("transB", 0) else b
     product, beta = (
         _scaled(arithmetic.matmul(a, b), node.attribute("alpha", 1.0)),

@@ -26,7 +26,6 @@ CONVERTERS.update(
         "Identity": lambda node: node[0],
         "Flatten": lambda node: shapes.flatten(node[0], node.attribute("axis", 1)),
         "Unsqueeze": lambda node: shapes.unsqueeze(node[0], node.integers("axes", 1, since=13)),
-        "Concat": lambda node: shapes.concat(node.all_inputs(), node.attribute("axis")),
         "Expand": lambda node: shapes.expand(node[0], node.integers("shape", 1, since=0)),
         "Gather": lambda node: shapes.take(node[0], node[1], node.attribute("axis", 0)),
         "Size": lambda node: constant(math.prod(static(node[0].shape)), "int64"),
@@ -67,11 +66,17 @@ def _shape(node: OnnxNode) -> Value:
 
 @converts("Reshape")
 def _reshape(node: OnnxNode) -> Value:
-    x, wanted = node[0], node.integers("shape", 1, since=0)
+    x, wanted = node[0], node.integers("shape", 1, since=5)
     if not node.attribute("allowzero", 0):
         require(0 not in wanted[x.rank :], f"the shape {wanted} copies an axis that {x.type} lacks")
         wanted = [size or x.shape[axis] for axis, size in enumerate(wanted)]
     return shapes.reshape(x, wanted)
+
+
+@converts("Concat")
+def _concat(node: OnnxNode) -> Value:
+    axis = node.attribute("axis", 1) if node.opset < 4 else node.attribute("axis")
+    return shapes.concat(node.all_inputs(), axis)
 
 
 @converts("Squeeze")

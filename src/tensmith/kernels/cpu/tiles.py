@@ -51,7 +51,7 @@ class Blocking:
 
 
 def candidate_tiles(target: Target, dtype: str) -> Iterator[Tile]:
-    spare = 1 if target.has_fused_multiply_add else 2  # the broadcast, and the bare product
+    spare = 1 if target.has_fused_multiply_add else 3  # the broadcast, and bare products
     for vectors in range(1, _MAX_VECTORS + 1):
         for rows in range(1, _MAX_ROWS + 1):
             held = vectors if rows > 1 else 1

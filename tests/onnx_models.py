@@ -1,0 +1,117 @@
+"""Builds ONNX models for tests, and runs them in ONNX Runtime with its optimiser off."""
+
+import os
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+import tensmith
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+import onnxruntime
+
+LEVELS = range(5)
+
+
+class Net:
+    """``net.Relu(x)`` adds a node and returns its output's name. Arrays become initializers."""
+
+    def __init__(self, seed=0, opset=20):
+        self.random, self.opset = np.random.default_rng(seed), opset
+        self.nodes, self.stored, self.declared, self.feed = [], [], [], {}
+
+    def noise(self, *shape, scale=1.0):
+        return np.asarray(self.random.standard_normal(shape) * scale, "float32")
+
+    def input(self, *shape, name=None, value=None, declared=None):
+        name = name or f"x{len(self.feed)}"
+        value = self.feed[name] = self.noise(*shape) if value is None else np.asarray(value)
+        kind = helper.np_dtype_to_tensor_dtype(value.dtype)
+        self.declared.append(helper.make_tensor_value_info(name, kind, declared or value.shape))
+        return name
+
+    def constant(self, value, name=None):
+        self.stored.append(numpy_helper.from_array(np.asarray(value), name or f"w{len(self.stored)}"))
+        return self.stored[-1].name
+
+    def __getattr__(self, op_type):
+        if not op_type[0].isupper():
+            raise AttributeError(op_type)
+
+        def add(*operands, outputs=1, name=None, **attributes):
+            inputs = [x if isinstance(x, str) else self.constant(x) for x in operands]
+            names = [f"t{len(self.nodes)}.{i}" for i in range(outputs)]
+            name = name or f"{op_type.lower()}{len(self.nodes)}"
+            self.nodes.append(helper.make_node(op_type, inputs, names, name, **attributes))
+            return names[0] if outputs == 1 else names
+
+        return add
+
+    def conv(self, x, channels, filters, size=3, bias=True, rank=2, group=1, **attributes):
+        scale = (channels // group * size**rank) ** -0.5
+        operands = [self.noise(filters, channels // group, *[size] * rank, scale=scale)]
+        attributes.setdefault("pads", [size // 2] * (2 * rank))
+        return self.Conv(x, *operands, *[self.noise(filters)] * bias, group=group, **attributes)
+
+    def batch_norm(self, x, channels):
+        statistics = [self.noise(channels) for _ in range(3)]
+        return self.BatchNormalization(x, *statistics, np.abs(self.noise(channels)) + 0.5)
+
+    def model(self, *outputs):
+        results = [helper.make_empty_tensor_value_info(name) for name in outputs]
+        graph = helper.make_graph(self.nodes, "test", self.declared, results, self.stored)
+        opsets = [helper.make_opsetid("", self.opset)]
+        return helper.make_model(graph, opset_imports=opsets, ir_version=10)
+
+    def check(self, *outputs, levels=LEVELS, target="llvm", tolerance=2e-5):
+        """Compare with ONNX Runtime at each level, and return the last compiled model."""
+        model = self.model(*outputs)
+        expected = onnxruntime_outputs(model, self.feed)
+        for level in levels:
+            compiled = tensmith.compile(model, target, opt_level=level)
+            assert_all_close(compiled(self.feed), expected, tolerance, f"at level {level}")
+        return compiled
+
+
+def small_cnn(seed=0):
+    """A network that reaches every kind of kernel. Returns the net and its output's name."""
+    net = Net(seed)
+    x = net.input(1, 3, 21, 18, name="data")
+    x = net.Relu(net.batch_norm(net.conv(x, 3, 24, name="stem"), 24))
+    x = net.MaxPool(x, kernel_shape=[3, 3], strides=[2, 2], pads=[1, 1, 1, 1])
+    y = net.Clip(net.conv(x, 24, 24, group=24), np.float32(0), np.float32(6))
+    y = net.Add(net.conv(y, 24, 24, size=1), x)
+    x = net.Concat(net.Relu(net.conv(y, 24, 19)), net.Sigmoid(y), axis=1)
+    x = net.Flatten(net.GlobalAveragePool(x))
+    return net, net.Softmax(net.Gemm(x, net.noise(10, 43), net.noise(10), transB=1))
+
+
+def onnxruntime_outputs(model, feed):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    providers = ["CPUExecutionProvider"]
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, providers).run(None, feed)
+
+
+def assert_all_close(outputs, expected, tolerance=2e-5, note=""):
+    """Errors count against each output's largest finite magnitude."""
+    assert len(outputs) == len(expected)
+    for got, wanted in zip(outputs, map(np.asarray, expected), strict=True):
+        assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype), note
+        if wanted.dtype.kind == "f":
+            slack = tolerance * np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+            np.testing.assert_allclose(got, wanted, rtol=0, atol=slack, err_msg=note)
+        else:
+            np.testing.assert_array_equal(got, wanted, err_msg=note)
+
+
+def write_test_folder(folder, model, feed, outputs, number=0):
+    data = folder / f"test_data_set_{number}"
+    data.mkdir(parents=True)
+    onnx.save(model, folder / "model.onnx")
+    for i, (name, value) in enumerate(feed.items()):
+        onnx.save_tensor(numpy_helper.from_array(value, name), data / f"input_{i}.pb")
+    for i, value in enumerate(outputs):
+        onnx.save_tensor(numpy_helper.from_array(value), data / f"output_{i}.pb")
