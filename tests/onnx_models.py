@@ -32,7 +32,9 @@ class Net:
         return name
 
     def constant(self, value, name=None):
-        self.stored.append(numpy_helper.from_array(np.asarray(value), name or f"w{len(self.stored)}"))
+        self.stored.append(
+            numpy_helper.from_array(np.asarray(value), name or f"w{len(self.stored)}")
+        )
         return self.stored[-1].name
 
     def __getattr__(self, op_type):
@@ -92,7 +94,9 @@ def onnxruntime_outputs(model, feed):
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     providers = ["CPUExecutionProvider"]
-    return onnxruntime.InferenceSession(model.SerializeToString(), options, providers).run(None, feed)
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, providers).run(
+        None, feed
+    )
 
 
 def assert_all_close(outputs, expected, tolerance=2e-5, note=""):

@@ -43,7 +43,9 @@ def open_model(tmp_path, monkeypatch):
 
 def test_compile_then_run(expected):
     assert "Wrote m.tar" in tensmith_says("compile", "model.onnx", "-o", "m.tar", "-O2")
-    lines = tensmith_says("run", "m.tar", "-i", "in.npz", "-o", "out", "--print-top", 3).splitlines()
+    lines = tensmith_says(
+        "run", "m.tar", "-i", "in.npz", "-o", "out", "--print-top", 3
+    ).splitlines()
     with np.load("out") as saved:
         assert_all_close([saved["output_0"]], expected)
     indices, scores = (np.array(line.strip("[ ]").split(), float) for line in lines)
@@ -52,7 +54,9 @@ def test_compile_then_run(expected):
 
 
 def test_print_time_has_tvmcs_layout(expected):
-    title, header, values = tensmith_says("run", "model.onnx", "--print-time", "--repeat", 3).splitlines()
+    title, header, values = tensmith_says(
+        "run", "model.onnx", "--print-time", "--repeat", 3
+    ).splitlines()
     assert title == "Execution time summary:"
     assert header == " mean (ms)   median (ms)    max (ms)     min (ms)     std (ms)  "
     mean, _, longest, shortest, _ = map(float, values.split())
@@ -63,15 +67,24 @@ def test_dump_code(expected, tmp_path):
     target = "llvm -mtriple=x86_64-linux-gnu -mcpu=skylake-avx512"
     flags = ["--dump-code", "asm,ll, tir,relay", "--disabled-pass", "FuseOps,ConvertLayout"]
     tensmith_says("compile", "model.onnx", "--target", target, *flags)
-    for suffix, mark in {"asm": "zmm", "ll": "x float>", "tir": "vectorized(", "relay": "tiled_conv("}.items():
+    for suffix, mark in {
+        "asm": "zmm",
+        "ll": "x float>",
+        "tir": "vectorized(",
+        "relay": "tiled_conv(",
+    }.items():
         assert mark in (tmp_path / f"module.tar.{suffix}").read_text()
     assert "conv_add" not in (tmp_path / "module.tar.tir").read_text()
 
 
-@pytest.mark.parametrize("shapes", ["gpu_0/data:0:[3,2]", " gpu_0/data:0: [3, 2,] ", "gpu_0/data:0:(3,2)"])
+@pytest.mark.parametrize(
+    "shapes", ["gpu_0/data:0:[3,2]", " gpu_0/data:0: [3, 2,] ", "gpu_0/data:0:(3,2)"]
+)
 @pytest.mark.parametrize(("mode", "value"), [("zeros", 0), ("ones", 2)])
 def test_input_shapes_and_fill_mode(open_model, shapes, mode, value):
-    tensmith_says("run", "open.onnx", "--input-shapes", shapes, "--fill-mode", mode, "-o", "out.npz")
+    tensmith_says(
+        "run", "open.onnx", "--input-shapes", shapes, "--fill-mode", mode, "-o", "out.npz"
+    )
     with np.load("out.npz") as saved:
         assert saved["output_0"].tolist() == [[value] * 2] * 3
 
@@ -85,7 +98,14 @@ def test_given_inputs_fix_open_sizes(open_model):
 def test_the_zoo_runs_with_nothing_to_download(name, tmp_path):
     x = Net().noise(1, 3, 40, 32)
     np.savez(tmp_path / "in.npz", data=x)
-    flags = ["--input-shapes", "data:[1,3,40,32]", "-i", tmp_path / "in.npz", "-o", tmp_path / "out.npz"]
+    flags = [
+        "--input-shapes",
+        "data:[1,3,40,32]",
+        "-i",
+        tmp_path / "in.npz",
+        "-o",
+        tmp_path / "out.npz",
+    ]
     tensmith_says("run", f"zoo:{name}", *flags)
     (by_numpy,) = zoo.network(name, x.shape).evaluate(x)
     assert 0.1 < by_numpy.std() < 100
@@ -183,4 +203,7 @@ def test_it_works_as_a_process_with_no_toolchain_on_the_path(expected, tmp_path)
     assert run("verify", ".").returncode == 0
     assert run("--version").stdout == f"tensmith {tensmith.__version__}\n"
     failure = run("run", "missing.tar")
-    assert (failure.returncode, failure.stderr) == (1, "Error: cannot read missing.tar: No such file or directory\n")
+    assert (failure.returncode, failure.stderr) == (
+        1,
+        "Error: cannot read missing.tar: No such file or directory\n",
+    )

@@ -17,7 +17,9 @@ NUMBERS = (*dtypes.FLOATS, *dtypes.SIGNED, *dtypes.UNSIGNED)
 def elementwise(functions, *arrays, target="llvm"):
     """Lanes of 8 leave a remainder that also runs the scalar path."""
     inputs = [te.placeholder(x.shape, x.dtype) for x in arrays]
-    outputs = [te.compute(arrays[0].shape, lambda i, f=f: f(*[x[i] for x in inputs])) for f in functions]
+    outputs = [
+        te.compute(arrays[0].shape, lambda i, f=f: f(*[x[i] for x in inputs])) for f in functions
+    ]
     s = te.create_schedule(outputs)
     for out in outputs:
         s[out].vectorize(s[out].split(out.op.axis[0], 8)[1])
@@ -31,9 +33,24 @@ def test_arithmetic_and_comparisons(dtype):
     if dtypes.is_float(dtype):
         values = [-7.5, -2, -0.0, 0.5, 3, np.inf, np.nan]
     else:
-        values = [dtypes.lowest(dtype), *[-7, -1] * (dtype in dtypes.SIGNED), 1, 2, 7, dtypes.highest(dtype)]
+        values = [
+            dtypes.lowest(dtype),
+            *[-7, -1] * (dtype in dtypes.SIGNED),
+            1,
+            2,
+            7,
+            dtypes.highest(dtype),
+        ]
     x, y = np.array(list(itertools.product(values, values)), dtype).T.copy()
-    shared = [operator.add, operator.sub, operator.mul, operator.lt, operator.ge, operator.eq, operator.ne]
+    shared = [
+        operator.add,
+        operator.sub,
+        operator.mul,
+        operator.lt,
+        operator.ge,
+        operator.eq,
+        operator.ne,
+    ]
     shared += [lambda a, b: -a, lambda a, b: abs(a)]
     if dtypes.is_float(dtype):
         shared += [operator.truediv, operator.mod]
@@ -88,6 +105,9 @@ def test_library_functions(dtype, target):
     x = np.array([0.5, 1.5, 2.5, 0.1, 7, 3.3, 1, 20, 4.9], dtype)
     pairs = {te.log: np.log, te.sqrt: np.sqrt, te.sin: np.sin, te.cos: np.cos, te.exp: np.exp}
     pairs |= {te.floor: np.floor, te.ceil: np.ceil, te.round: np.rint, te.tanh: np.tanh}
-    pairs |= {lambda a: te.power(a, 1.7): lambda a: a**1.7, te.sigmoid: lambda a: 1 / (1 + np.exp(-a))}
+    pairs |= {
+        lambda a: te.power(a, 1.7): lambda a: a**1.7,
+        te.sigmoid: lambda a: 1 / (1 + np.exp(-a)),
+    }
     for got, exact in zip(elementwise(pairs, x, target=target), pairs.values(), strict=True):
         np.testing.assert_allclose(got, exact(x), rtol=8 * np.finfo(dtype).eps)

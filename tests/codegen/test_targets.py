@@ -40,7 +40,9 @@ def test_the_inner_loop_is_vector_multiplies_without_spills(target, size):
 def test_the_same_schedules_give_the_right_answer_here(target):
     theirs = Target.parse(target)
     ours = dataclasses.replace(
-        Target.parse("llvm"), vector_bytes=theirs.vector_bytes, vector_registers=theirs.vector_registers
+        Target.parse("llvm"),
+        vector_bytes=theirs.vector_bytes,
+        vector_registers=theirs.vector_registers,
     )
     net, y = small_cnn()
     net.check(y, levels=[3], target=ours)

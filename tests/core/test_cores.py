@@ -19,7 +19,11 @@ def write_tree(root, files):
         ("0::/", {"cpu.max": "max 100000"}, math.inf),
         ("0::/", {"cpu.max": "150000 100000"}, 1.5),
         ("0::/a/b", {"a/b/cpu.max": "800000 100000", "a/cpu.max": "200000 100000"}, 2),
-        ("4:cpu,cpuacct:/docker/1f", {"cpu/cpu.cfs_quota_us": "300000", "cpu/cpu.cfs_period_us": "100000"}, 3),
+        (
+            "4:cpu,cpuacct:/docker/1f",
+            {"cpu/cpu.cfs_quota_us": "300000", "cpu/cpu.cfs_period_us": "100000"},
+            3,
+        ),
         ("4:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, math.inf),
         ("3:cpuset:/\nnonsense", {}, math.inf),
     ],
@@ -37,7 +41,9 @@ def test_hardware_threads_of_a_core_count_once(tmp_path):
     assert counts == [2, 1, 2]
 
 
-@pytest.mark.parametrize(("allowed", "quota", "threads"), [(8, math.inf, 8), (8, 2.5, 3), (2, 16, 2), (8, 0.2, 1)])
+@pytest.mark.parametrize(
+    ("allowed", "quota", "threads"), [(8, math.inf, 8), (8, 2.5, 3), (2, 16, 2), (8, 0.2, 1)]
+)
 def test_default_is_the_lesser_of_mask_and_quota(monkeypatch, allowed, quota, threads):
     monkeypatch.delenv("TENSMITH_NUM_THREADS")
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(9000, 9000 + allowed)))

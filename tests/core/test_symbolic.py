@@ -20,7 +20,9 @@ def random_expression(rng, symbols, depth):
         return leaf, lambda values: values.get(leaf, leaf)
     left, left_value = random_expression(rng, symbols, depth - 1)
     right, right_value = random_expression(rng, symbols, rng.randrange(depth))
-    op = rng.choice([operator.add] * 3 + [operator.sub, operator.mul, operator.floordiv, operator.mod, min, max])
+    op = rng.choice(
+        [operator.add] * 3 + [operator.sub, operator.mul, operator.floordiv, operator.mod, min, max]
+    )
     if op in (operator.floordiv, operator.mod) and rng.random() < 0.2:
         right, right_value = symbols[0] + 1, lambda values: values[symbols[0]] + 1
     elif op in (operator.floordiv, operator.mod) or (op is operator.mul and rng.random() < 0.8):
@@ -37,7 +39,9 @@ def test_simplification_bounds_and_proofs_are_sound(seed):
     i = Symbol("i", n)
     j = Symbol("j", symbolic.minimum(4, n - i))
     symbols = [n, i, j, Symbol("k", 3)]
-    points = [p for p in itertools.product(range(7), range(6), range(4), range(3)) if p[1] + p[2] < p[0]]
+    points = [
+        p for p in itertools.product(range(7), range(6), range(4), range(3)) if p[1] + p[2] < p[0]
+    ]
     for _ in range(12):
         dim, value_of = random_expression(rng, symbols, rng.randint(2, 4))
         fixed = set(symbols[1 : rng.randint(1, 3)])
@@ -47,8 +51,12 @@ def test_simplification_bounds_and_proofs_are_sound(seed):
         for point in rng.sample(points, 12):
             values = dict(zip(symbols, point, strict=True))
             value = value_of(values)
-            assert {substitute(d, values) for d in (dim, stored, algebra.recombine(dim))} == {value}, dim
-            assert max([symbolic.lowest(dim), *floors]) <= value <= algebra.constant_ceiling(dim), dim
+            assert {substitute(d, values) for d in (dim, stored, algebra.recombine(dim))} == {
+                value
+            }, dim
+            assert max([symbolic.lowest(dim), *floors]) <= value <= algebra.constant_ceiling(dim), (
+                dim
+            )
             assert low is None or substitute(low, values) <= value, dim
             assert high is None or substitute(high, values) >= value, dim
 

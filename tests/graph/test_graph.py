@@ -33,7 +33,9 @@ def test_printing():
 def test_sizes_may_be_symbolic():
     n, h = Symbol("n"), Symbol("h")
     x = variable("x", (n, 3, 2 * h, 8))
-    y = layers.conv(x, constant(np.ones((5, 3, 3, 3), "f")), None, Sliding((2, 1), ((1, 1), (0, 0)), (1, 1)))
+    y = layers.conv(
+        x, constant(np.ones((5, 3, 3, 3), "f")), None, Sliding((2, 1), ((1, 1), (0, 0)), (1, 1))
+    )
     assert y.shape == (n, 5, h, 6)
     assert shapes.reshape(shapes.concat([y, y], 2), (n, -1)).shape == (n, 60 * h)
     verify(Graph([x], [y]))

@@ -38,7 +38,9 @@ def random_window(rng, rank, strided=True):
     return image, window, attributes
 
 
-def check(seed, groups, depth, filters, image, window, attributes, kernel, channels_last, **context):
+def check(
+    seed, groups, depth, filters, image, window, attributes, kernel, channels_last, **context
+):
     """Runs conv, bias, residual add and relu, and checks which kernel did the work."""
     net, batch, rank = Net(seed), 1 + seed % 2, len(image)
     to_first, to_last = [0, rank + 1, *range(1, rank + 1)], [0, *range(2, rank + 2), 1]
@@ -106,7 +108,9 @@ def test_winograd_keeps_its_stages_in_per_thread_scratch(side):
 def test_other_data_types_match_the_numpy_rule(dtype):
     net = Net()
     x = net.input(value=(net.noise(2, 6, 9, 8) * 9).astype(dtype))
-    y = net.Conv(x, (net.noise(10, 3, 3, 2) * 9).astype(dtype), group=2, pads=[1, 0, 1, 1], strides=[1, 2])
+    y = net.Conv(
+        x, (net.noise(10, 3, 3, 2) * 9).astype(dtype), group=2, pads=[1, 0, 1, 1], strides=[1, 2]
+    )
     expected = tensmith.from_onnx(net.model(y)).evaluate(*net.feed.values())
     for level in (0, 3):
         assert_all_close(tensmith.compile(net.model(y), opt_level=level)(net.feed), expected, 1e-12)

@@ -50,7 +50,9 @@ def test_nan_wins_in_min_max_relu_clip_pooling_and_reductions():
         net.Min(x, y): np.minimum(values, other),
         net.Relu(x): np.maximum(values, 0),
         net.Clip(x, np.float32(-1), np.float32(1)): np.clip(values, -1, 1),
-        net.MaxPool(x, kernel_shape=[2, 2], strides=[2, 2]): values.reshape(1, 2, 2, 2, 20, 2).max((3, 5)),
+        net.MaxPool(x, kernel_shape=[2, 2], strides=[2, 2]): values.reshape(1, 2, 2, 2, 20, 2).max(
+            (3, 5)
+        ),
         net.ReduceMin(x, np.array([3])): values.min(3, keepdims=True),
     }
     for level in (0, 3):
@@ -64,8 +66,12 @@ def test_activations_do_not_overflow():
     x = net.input(value=values)
     model = tensmith.compile(net.model(net.Softplus(x), net.Sigmoid(x), net.Softmax(x)))
     softplus, sigmoid, softmax = model(values)
-    np.testing.assert_allclose(softplus, np.logaddexp(0, values.astype(float)), rtol=1e-6, atol=1e-38)
-    np.testing.assert_allclose(sigmoid, np.exp(-np.logaddexp(0, -values.astype(float))), rtol=1e-6, atol=1e-38)
+    np.testing.assert_allclose(
+        softplus, np.logaddexp(0, values.astype(float)), rtol=1e-6, atol=1e-38
+    )
+    np.testing.assert_allclose(
+        sigmoid, np.exp(-np.logaddexp(0, -values.astype(float))), rtol=1e-6, atol=1e-38
+    )
     assert softmax.tolist() == [0] * 10 + [1]
 
 

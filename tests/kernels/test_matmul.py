@@ -31,7 +31,9 @@ from tensmith.kernels.cpu.matmul import TiledMatmul
 def test_matches_onnxruntime(left, right, stored):
     net = Net()
     a = net.input(*left)
-    net.check(net.Relu(net.MatMul(a, net.noise(*right) if stored else net.input(*right))), levels=[3])
+    net.check(
+        net.Relu(net.MatMul(a, net.noise(*right) if stored else net.input(*right))), levels=[3]
+    )
 
 
 @pytest.fixture(scope="module")

@@ -52,7 +52,9 @@ def test_external_data_outside_the_folder_is_refused(external, tmp_path, way):
     path, outside = external[0], tmp_path / "outside.bin"
     (path.parent / "weights.bin").rename(outside)
     (path.parent / "link.bin").symlink_to(outside)
-    point_data_at(path, {"relative": "../outside.bin", "absolute": str(outside), "link": "link.bin"}[way])
+    point_data_at(
+        path, {"relative": "../outside.bin", "absolute": str(outside), "link": "link.bin"}[way]
+    )
     with pytest.raises(TensmithError, match="outside the model's folder"):
         tensmith.compile(path)
 
@@ -102,12 +104,16 @@ def test_a_file_cut_short_anywhere_is_refused(tmp_path):
 
 def test_damaged_bytes_give_a_graph_or_a_clear_error(tmp_path):
     net = Net()
-    x = net.MaxPool(net.batch_norm(net.conv(net.input(1, 2, 5, 5), 2, 2, 2), 2), kernel_shape=[2, 2])
+    x = net.MaxPool(
+        net.batch_norm(net.conv(net.input(1, 2, 5, 5), 2, 2, 2), 2), kernel_shape=[2, 2]
+    )
     x = net.Reshape(net.Concat(x, net.Pad(x, np.zeros(8, int)), axis=1), np.array([1, -1]))
     content, rng, refused = net.model(net.Softmax(x)).SerializeToString(), random.Random(0), 0
     for _ in range(1500):
         damaged = bytearray(content)
-        damaged[rng.randrange(len(content))] = rng.choice([0, 1, 2, 7, 127, 255, rng.randrange(256)])
+        damaged[rng.randrange(len(content))] = rng.choice(
+            [0, 1, 2, 7, 127, 255, rng.randrange(256)]
+        )
         (tmp_path / "m.onnx").write_bytes(damaged)
         try:
             tensmith.from_onnx(tmp_path / "m.onnx")

@@ -8,7 +8,18 @@ from onnx_models import Net, assert_all_close, onnxruntime_outputs, small_cnn
 import tensmith
 from tensmith import TensmithError
 
-ODD_NAMES = ["gpu_0/data_0", "input:0", "0", "p0", "self", "a b", '"; @x = \n', "данные", "%v1", "x" * 500]
+ODD_NAMES = [
+    "gpu_0/data_0",
+    "input:0",
+    "0",
+    "p0",
+    "self",
+    "a b",
+    '"; @x = \n',
+    "данные",
+    "%v1",
+    "x" * 500,
+]
 
 
 @pytest.mark.parametrize("name", ODD_NAMES, ids=range(len(ODD_NAMES)))
@@ -27,7 +38,12 @@ def test_an_old_model_with_weights_among_its_inputs():
     net = Net(opset=9)
     x = net.Clip(net.batch_norm(net.conv(net.input(1, 3, 9, 9), 3, 8), 8), min=0.0, max=6.0)
     x = net.Pad(net.Dropout(net.Sum(x, x, x)), pads=[0, 0, 1, 0, 0, 0, 0, 1], value=0.5)
-    x = net.Slice(net.Unsqueeze(net.ReduceMean(x, axes=[2], keepdims=0), axes=[1]), starts=[1], ends=[5], axes=[2])
+    x = net.Slice(
+        net.Unsqueeze(net.ReduceMean(x, axes=[2], keepdims=0), axes=[1]),
+        starts=[1],
+        ends=[5],
+        axes=[2],
+    )
     y = net.Softmax(x, axis=2)  # over the last two axes together
     net.declared += [helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in net.stored]
     assert [info.name for info in net.check(y).inputs] == ["x0"]
@@ -114,20 +130,28 @@ def test_all_unsupported_operators_are_listed_at_once():
 
 
 BAD_GRAPHS = {
-    r"'n' \(Conv\): an input of 3 channels does not match": lambda net, x: net.conv(x, 4, 4, name="n"),
+    r"'n' \(Conv\): an input of 3 channels does not match": lambda net, x: net.conv(
+        x, 4, 4, name="n"
+    ),
     r"'n' \(Conv\): .* does not fit": lambda net, x: net.Conv(x, net.noise(1, 3, 9, 9), name="n"),
     r"'n' \(Conv\): input 1 is missing": lambda net, x: net.Conv(x, name="n"),
-    r"'n' \(Conv\): strides .* positive": lambda net, x: net.conv(x, 3, 3, strides=[0, 1], name="n"),
+    r"'n' \(Conv\): strides .* positive": lambda net, x: net.conv(
+        x, 3, 3, strides=[0, 1], name="n"
+    ),
     r"'n' \(MaxPool\): .*'kernel_shape' is missing": lambda net, x: net.MaxPool(x, name="n"),
     r"'n' \(Reshape\): cannot reshape": lambda net, x: net.Reshape(x, np.array([7, -1]), name="n"),
     r"'n' \(Reshape\): its shape 'x1' must be a constant": lambda net, x: net.Reshape(
         x, net.input(value=[48]), name="n"
     ),
     r"'n' \(Concat\) is malformed": lambda net, x: net.Concat(x, x, axis="one", name="n"),
-    r"'n' \(Div\): an integer is divided by zero": lambda net, x: net.Div(np.array(1), np.array(0), name="n"),
+    r"'n' \(Div\): an integer is divided by zero": lambda net, x: net.Div(
+        np.array(1), np.array(0), name="n"
+    ),
     "nothing in the model defines the tensor 'ghost'": lambda net, x: net.Relu("ghost"),
     "has a cycle": lambda net, x: net.Add(x, "t0.0"),
-    "input 'x1': data type complex64 is not supported": lambda net, x: net.input(value=np.complex64(1)),
+    "input 'x1': data type complex64 is not supported": lambda net, x: net.input(
+        value=np.complex64(1)
+    ),
 }
 
 

@@ -71,14 +71,21 @@ class Grower:
         return self.net.batch_norm(x, shape[1])
 
     def affine(self, x, shape):
-        sizes = [size if self.rng.random() < (0.7 if a == 1 else 0.15) else 1 for a, size in enumerate(shape)]
+        sizes = [
+            size if self.rng.random() < (0.7 if a == 1 else 0.15) else 1
+            for a, size in enumerate(shape)
+        ]
         other = self.net.noise(*sizes[self.rng.choice([0, 1, 1, len(sizes)]) :])
         operands = [x, self.net.input(value=other) if self.rng.random() < 0.2 else other]
         self.rng.shuffle(operands)
         return getattr(self.net, self.rng.choice(["Add", "Mul", "Mul", "Sub"]))(*operands)
 
     def join(self, x, shape):
-        fits = [y for y, s in self.shapes.items() if all(1 in p or p[0] == p[1] for p in zip(s, shape, strict=True))]
+        fits = [
+            y
+            for y, s in self.shapes.items()
+            if all(1 in p or p[0] == p[1] for p in zip(s, shape, strict=True))
+        ]
         return getattr(self.net, self.rng.choice(["Add", "Mul", "Max"]))(x, self.rng.choice(fits))
 
     def concat(self, x, shape):
@@ -89,7 +96,9 @@ class Grower:
 
     def pad(self, x, shape):
         mode = self.rng.choice(["constant", "constant", "reflect", "edge"])
-        pads = [self.rng.randint(0, min(size - 1, 2)) * (a > 1) for a, size in [*enumerate(shape)] * 2]
+        pads = [
+            self.rng.randint(0, min(size - 1, 2)) * (a > 1) for a, size in [*enumerate(shape)] * 2
+        ]
         return self.net.Pad(x, ints(*pads), np.float32(self.rng.choice([0, 0, 1.5])), mode=mode)
 
     def reduce(self, x, shape):

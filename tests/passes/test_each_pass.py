@@ -66,7 +66,9 @@ def test_fold_constant_does_not_store_a_huge_broadcast(net):
 def test_common_subexpressions(net):
     x = net.input(3)
     same, other = [net.Exp(net.Mul(x, np.float32(2))) for _ in range(2)], net.Mul(x, np.float32(3))
-    assert after(net, net.Sum(*same, other), passes.EliminateCommonSubexpr()) == "mul exp mul add add"
+    assert (
+        after(net, net.Sum(*same, other), passes.EliminateCommonSubexpr()) == "mul exp mul add add"
+    )
 
 
 FOLDING = (passes.SimplifyInference(), passes.FoldScaleAxis())
@@ -147,7 +149,9 @@ def test_weights_are_packed_now_or_at_run_time(net):
 
 
 def test_winograd_takes_only_what_suits_it(net):
-    x = net.conv(net.conv(net.input(1, 16, 14, 14), 16, 16, bias=False), 16, 16, bias=False, strides=[2, 2])
+    x = net.conv(
+        net.conv(net.input(1, 16, 14, 14), 16, 16, bias=False), 16, 16, bias=False, strides=[2, 2]
+    )
     steps = passes.ConvertLayout(), passes.Winograd()
     assert after(net, x, *steps) == "winograd_conv conv transpose"
 
@@ -164,7 +168,8 @@ def test_fusion_keeps_a_diamond_whole_and_never_recomputes(net):
     assert after(net, diamond, passes.FuseOps()) == "exp+neg+abs+mul"
     assert after(net, [diamond, x], passes.FuseOps()) == "exp neg+abs+mul"
     assert after(net, net.Add(x, net.Transpose(x)), passes.FuseOps()) == "exp transpose+add"
-    assert after(net, net.Add(net.Exp(net.input(4, 1)), x), passes.FuseOps()) == "exp exp+add"
+    column, square = net.Exp(net.input(4, 1)), net.Exp(net.input(4, 4))
+    assert after(net, net.Add(column, square), passes.FuseOps()) == "exp exp+add"
 
 
 def test_fusion_stops_at_the_configured_depth(net):

@@ -35,13 +35,17 @@ def test_the_argument_overrides_the_contexts_level():
 
 def test_disabled_beats_required_beats_the_level():
     required = ["FoldConstant", "FuseOps"]
-    assert passes_run(level=0, required_pass=required, disabled_pass="FuseOps") == LEVEL_0 | {"FoldConstant"}
+    assert passes_run(level=0, required_pass=required, disabled_pass="FuseOps") == LEVEL_0 | {
+        "FoldConstant"
+    }
 
 
 def test_the_trace_sees_the_graph_before_and_after():
     net, y = small_cnn()
     seen = {}
-    with PassContext(trace=lambda graph, info, before: seen.update({(info.name, before): str(graph)})):
+    with PassContext(
+        trace=lambda graph, info, before: seen.update({(info.name, before): str(graph)})
+    ):
         tensmith.compile(net.model(y))
     assert "batch_norm(" in seen["SimplifyInference", True]
     assert "batch_norm(" not in seen["SimplifyInference", False]

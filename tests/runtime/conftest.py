@@ -8,7 +8,11 @@ import tensmith
 def cnn():
     """A compiled model, its input, and its right output."""
     net, y = small_cnn()
-    return tensmith.compile(net.model(y)), net.feed["data"], onnxruntime_outputs(net.model(y), net.feed)
+    return (
+        tensmith.compile(net.model(y)),
+        net.feed["data"],
+        onnxruntime_outputs(net.model(y), net.feed),
+    )
 
 
 @pytest.fixture

@@ -72,7 +72,10 @@ def test_unset_inputs_and_weights_are_errors(executor, cnn):
         (lambda e, x: e.set_input(99, x), "no input 99"),
         (lambda e, x: e.set_input("data", x.astype(int)), "must have dtype float32, not int64"),
         (lambda e, x: e.set_input("data", x.ravel()), r"must have shape \(1, 3, 21, 18\)"),
-        (lambda e, x: e.load_params(tensmith.save_params({"p0": x})), "weight 'p0' must have shape"),
+        (
+            lambda e, x: e.load_params(tensmith.save_params({"p0": x})),
+            "weight 'p0' must have shape",
+        ),
         (lambda e, x: e.load_params("m.params"), "must be the bytes of a .params file"),
         (lambda e, x: e.get_output(1), "no output 1; the graph has 1"),
         (lambda e, x: e.get_output(0, np.empty(10, "f")), r"must have shape \(1, 10\)"),

@@ -8,7 +8,13 @@ from tensmith import TensmithError
 
 def test_every_way_of_calling(cnn):
     model, x, expected = cnn
-    for outputs in (model(x), model(data=x), model({"data": x}), model(tensmith.nd.array(x)), model(x.tolist())):
+    for outputs in (
+        model(x),
+        model(data=x),
+        model({"data": x}),
+        model(tensmith.nd.array(x)),
+        model(x.tolist()),
+    ):
         assert type(outputs) is list
         assert_all_close(outputs, expected)
     assert model.inputs == (("data", (1, 3, 21, 18), "float32"),)

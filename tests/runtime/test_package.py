@@ -51,9 +51,12 @@ def test_a_package_may_be_unpacked_and_packed_again(cnn, package):
 def test_running_a_package_imports_no_compiler(package):
     script = (
         "import sys, numpy, tensmith; tensmith.load(sys.argv[1])(numpy.zeros((1, 3, 21, 18), 'f'));"
-        "print(*{name.split('.')[1] for name in sys.modules if name.startswith('tensmith.')}, 'onnx' in sys.modules)"
+        "print(*{name.split('.')[1] for name in sys.modules if name.startswith('tensmith.')});"
+        "print('onnx' in sys.modules)"
     )
-    output = subprocess.check_output([sys.executable, "-c", script, package], env={**os.environ, "PATH": ""})
+    output = subprocess.check_output(
+        [sys.executable, "-c", script, package], env={**os.environ, "PATH": ""}
+    )
     assert set(output.split()) == {b"core", b"runtime", b"False"}
 
 
@@ -67,11 +70,15 @@ def test_files_of_every_released_version_open(version):
     with np.load(folder / "data.npz") as data:
         x, expected = data["input"], [data["output"]]
     assert_all_close(tensmith.load(folder / "package.tar")(x), expected)
-    executor = tensmith.GraphExecutor((folder / "graph.json").read_text(), tensmith.load_module(folder / "library.tar"))
+    executor = tensmith.GraphExecutor(
+        (folder / "graph.json").read_text(), tensmith.load_module(folder / "library.tar")
+    )
     executor.load_params((folder / "weights.params").read_bytes())
     executor.run(data=x)
     assert_all_close([executor.get_output(0).numpy()], expected)
-    tensmith.load_module(folder / "function.tar")(np.arange(7, dtype="f") ** 2, out := np.empty(3, "f"))
+    tensmith.load_module(folder / "function.tar")(
+        np.arange(7, dtype="f") ** 2, out := np.empty(3, "f")
+    )
     assert out.tolist() == [4, 12, 20]
 
 
@@ -116,7 +123,9 @@ def test_other_files_are_told_apart(cnn, package, tmp_path):
 def test_code_for_another_cpu_is_saved_but_not_run(cnn, package, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(cpus, "host_features", frozenset)
-        with pytest.raises(TensmithError, match=r"m\.tar was built for a CPU with .*which this one lacks"):
+        with pytest.raises(
+            TensmithError, match=r"m\.tar was built for a CPU with .*which this one lacks"
+        ):
             tensmith.load(package)
     net, y = small_cnn()
     other = "aarch64" if cpus.host_triple().startswith("x86") else "x86_64"
@@ -139,4 +148,6 @@ def test_a_failed_save_leaves_the_old_file_and_nothing_else(cnn, package, monkey
     monkeypatch.setattr(os, "fsync", disk_full)
     with pytest.raises(TensmithError, match=r"cannot write .*m\.tar: No space left"):
         cnn[0].save(package)
-    assert {path.name: path.read_bytes() for path in package.parent.iterdir()} == {"m.tar": b"precious"}
+    assert {path.name: path.read_bytes() for path in package.parent.iterdir()} == {
+        "m.tar": b"precious"
+    }

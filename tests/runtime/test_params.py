@@ -10,7 +10,10 @@ W = np.arange(6, dtype="float32").reshape(2, 3)
 # One float32 2x3 tensor named "w", field by field as classic TVM writes it.
 CLASSIC = b"".join(
     [
-        bytes.fromhex("B79C04054F8DE5F7") + struct.pack("<QQQ", 0, 1, 1) + b"w" + struct.pack("<Q", 1),
+        bytes.fromhex("B79C04054F8DE5F7")
+        + struct.pack("<QQQ", 0, 1, 1)
+        + b"w"
+        + struct.pack("<Q", 1),
         bytes.fromhex("3FA1B496F0405EDD") + struct.pack("<Qiii", 0, 1, 0, 2) + bytes([2, 32, 1, 0]),
         struct.pack("<qqq", 2, 3, 24) + W.tobytes(),
     ]
@@ -24,7 +27,10 @@ def test_the_bytes_are_classic_tvms():
 
 
 def test_every_type_and_shape_comes_back():
-    params = {f"é/{dtype}": W.astype(dtype) for dtype in ("bool", "int8", "uint16", "int64", "float16", "float64")}
+    params = {
+        f"é/{dtype}": W.astype(dtype)
+        for dtype in ("bool", "int8", "uint16", "int64", "float16", "float64")
+    }
     params |= {"": np.array(2.5, "float32"), "empty": np.zeros((0, 3), "int32")}
     loaded = tensmith.load_params(tensmith.save_params(params))
     assert list(loaded) == list(params)

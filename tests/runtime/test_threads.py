@@ -63,7 +63,8 @@ def test_models_share_one_pool_whose_workers_are_not_pinned(heavy):
     script = """
         model(x), tensmith.load(sys.argv[1])(x)
         workers = threads() - before
-        print(len(workers), all(os.sched_getaffinity(int(t)) == os.sched_getaffinity(0) for t in workers))
+        masks = [os.sched_getaffinity(int(t)) for t in workers]
+        print(len(workers), all(mask == os.sched_getaffinity(0) for mask in masks))
     """
     assert run_script(heavy, script) == ["2", "True"]
 

@@ -100,7 +100,9 @@ def test_extern_sorts_rows_between_scheduled_stages():
             with b.for_range(0, columns, "column") as column:
                 b.store(hole, (), column)
                 value = source[row, column]
-                with b.while_loop(te.if_then_else(hole[()] > 0, out[row, hole[()] - 1] > value, False)):
+                with b.while_loop(
+                    te.if_then_else(hole[()] > 0, out[row, hole[()] - 1] > value, False)
+                ):
                     b.store(out, (row, hole[()]), out[row, hole[()] - 1])
                     b.store(hole, (), hole[()] - 1)
                 b.store(out, (row, hole[()]), value)
@@ -128,7 +130,11 @@ def test_extern_with_several_outputs_branches_and_limits_from_data():
 
     outputs = te.extern([(4,), ()], [values, limits], histogram, dtype="int32")
     function = built(values, limits, *outputs)
-    x, counts, negatives = guarded(np.int32([9, 1, -3, 1, 3, -1, 0, 9])), np.int32([7] * 4), np.array(7, "int32")
+    x, counts, negatives = (
+        guarded(np.int32([9, 1, -3, 1, 3, -1, 0, 9])),
+        np.int32([7] * 4),
+        np.array(7, "int32"),
+    )
     function(x, np.int32([1, 7]), counts, negatives)
     assert (counts.tolist(), negatives) == ([1, 2, 0, 1], 2)
     for bad_limits in ([0, 7], [8, 5000]):
