@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from tensmith import passes, te
+    from tensmith import onnx_backend, passes, te
     from tensmith.codegen.library import build
     from tensmith.core.errors import TensmithError
     from tensmith.core.options import PassContext
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from tensmith.runtime.params import load_params, save_params
     from tensmith.te.lower import lower
 
-_MODULES = {"nd": "runtime.ndarray", "passes": "passes", "te": "te"}
+_MODULES = {"nd": "runtime.ndarray", "onnx_backend": "onnx_backend", "passes": "passes", "te": "te"}
 _HOMES = {
     "GraphExecutor": "runtime.executor",
     "Model": "runtime.model",
@@ -42,7 +42,8 @@ _HOMES = {
 
 __all__ = [
     "GraphExecutor", "Model", "PassContext", "TensmithError", "build", "compile", "cpu",
-    "from_onnx", "load", "load_module", "load_params", "lower", "nd", "passes", "save_params", "te",
+    "from_onnx", "load", "load_module", "load_params", "lower", "nd", "onnx_backend", "passes",
+    "save_params", "te",
 ]  # fmt: skip
 
 

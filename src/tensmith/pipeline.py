@@ -1,16 +1,19 @@
 """The whole compile, as one list of steps."""
 
+import dataclasses
+import functools
 import os
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 from tensmith import passes
 from tensmith.codegen.library import LibraryBuilder
-from tensmith.core import symbolic
-from tensmith.core.errors import ModelError, OptionError
+from tensmith.core.errors import ModelError, NotConstantError, OptionError
 from tensmith.core.options import PassContext
+from tensmith.core.symbolic import Symbol
 from tensmith.core.target import Target, TargetLike
 from tensmith.graph import Graph, verify
+from tensmith.graph.regions import map_regions
 from tensmith.passes.alter_op_layout import use_templates
 from tensmith.passes.base import Pass
 from tensmith.passes.fuse_ops import group_nodes
@@ -18,60 +21,105 @@ from tensmith.passes.simplify_inference import expand_composites
 from tensmith.plan.driver import print_driver
 from tensmith.plan.kernels import Progress, compile_kernels
 from tensmith.plan.memory import plan_memory
-from tensmith.plan.steps import write_plan
+from tensmith.plan.writer import write_plan
 from tensmith.runtime.model import Model
 from tensmith.runtime.params import aligned_copies
+from tensmith.runtime.plan import Group
+from tensmith.runtime.specialised import SpecialisedModel
 
 if TYPE_CHECKING:
     import onnx
+
+    from tensmith.frontends.onnx.importer import OnnxModel
 
 
 def compile(
     model: "str | os.PathLike[str] | onnx.ModelProto | Graph",
     target: TargetLike = "llvm",
-    shapes: Mapping[str, Sequence[int]] | None = None,
+    shapes: Mapping[str, Any] | None = None,
     opt_level: int | None = None,
+    values: Mapping[str, Any] | None = None,
 ) -> Model:
     """Compile an ONNX file, an ``onnx.ModelProto`` or a graph into native code.
 
-    `shapes` fixes inputs whose sizes the model leaves open. `opt_level` defaults to that of the
-    enclosing `PassContext`, or 3.
+    Sizes that the model leaves open stay open, unless `shapes` fixes them. `values` turns inputs
+    into constants. `opt_level` defaults to that of the enclosing `PassContext`, or 3.
     """
     context, target = PassContext.current(), Target.parse(target)
     with context if opt_level is None else context.at_level(opt_level):
-        return compile_graph(import_model(model, shapes), target)
+        if not isinstance(model, Graph):
+            return compile_onnx(model, target, shapes, values)
+        fixed = {value.name: value.shape for value in model.inputs}
+        for name, shape in (shapes or {}).items():
+            if fixed.get(name) != tuple(shape):
+                raise OptionError(
+                    f"the graph has no input {name!r} of shape {shape}; give shapes to from_onnx"
+                )
+        if values:
+            raise OptionError("a graph's inputs cannot be fixed any more; give values to from_onnx")
+        return compile_graph(model, target)
 
 
-def import_model(
-    model: "str | os.PathLike[str] | onnx.ModelProto | Graph",
-    shapes: Mapping[str, Sequence[int]] | None,
-) -> Graph:
-    if not isinstance(model, Graph):
-        from tensmith.frontends.onnx.importer import import_onnx
+def compile_onnx(
+    source: "str | os.PathLike[str] | onnx.ModelProto",
+    target: Target,
+    shapes: Mapping[str, Any] | None,
+    values: Mapping[str, Any] | None,
+    progress: Progress = lambda done, total: None,
+) -> Model:
+    """If inputs decide an axis or a rank, the compile waits for the call."""
+    from tensmith.frontends.onnx.importer import OnnxModel
 
-        return import_onnx(model, shapes, examples={})
-    fixed = {value.name: value.shape for value in model.inputs}
-    for name, shape in (shapes or {}).items():
-        if fixed.get(name) != tuple(shape):
-            raise OptionError(
-                f"the graph has no input {name!r} of shape {shape}; give shapes to from_onnx"
-            )
-    for value in model.inputs:
-        if any(map(symbolic.symbols_of, value.shape)):
-            raise ModelError(f"input {value.name!r} is {value.type}; give its shape to from_onnx")
-    return model
+    model = OnnxModel(source)
+    try:
+        whole = model.convert(shapes, values)
+    except NotConstantError as need:
+        if not need.values and not need.shapes:
+            raise
+        return _specialised(model, target, dict(shapes or {}), dict(values or {}), need)
+    del model  # the file's own copy of the weights
+    return compile_graph(whole.graph, target, progress, whole.groups)
+
+
+def _specialised(
+    model: "OnnxModel",
+    target: Target,
+    shapes: dict[str, Any],
+    values: dict[str, Any],
+    need: NotConstantError,
+) -> Model:
+    context = PassContext.current()
+    model.detach()
+
+    def build(more_shapes: Mapping[str, Any], more_values: Mapping[str, Any]) -> Model:
+        with context:
+            part = model.convert({**shapes, **more_shapes}, {**values, **more_values})
+            return compile_graph(part.graph, target, groups=part.groups)
+
+    inputs = [info for info in model.inputs if info.name not in values]
+    return SpecialisedModel(inputs, model.outputs, build, need)
 
 
 def compile_graph(
-    graph: Graph, target: Target, progress: Progress = lambda done, total: None
+    graph: Graph,
+    target: Target,
+    progress: Progress = lambda done, total: None,
+    groups: tuple[tuple[Group, ...], tuple[Group, ...]] = ((), ()),
 ) -> Model:
     verify(graph)
+    for value in graph.inputs:
+        if not all(isinstance(size, int | Symbol) for size in value.shape):
+            raise ModelError(
+                f"input {value.name!r} is {value.type}; a size must be a number or a symbol"
+            )
     graph = optimise(graph, target)
     verify(graph)
     planner = passes.PlanMemory()
     memory = planner(graph) if planner.enabled else plan_memory(graph, reuse=False)
     with LibraryBuilder(target) as library:
-        plan, weights = write_plan(memory, compile_kernels(memory, library, progress))
+        functions = compile_kernels(memory, library, progress)
+        plan, weights = write_plan(memory, functions, library.signatures)
+        plan = dataclasses.replace(plan, input_groups=groups[0], output_groups=groups[1])
         symbols = {name: signature.symbol for name, signature in library.signatures.items()}
         library.add_driver(print_driver(plan, symbols), listing=repr(memory.graph))
         params = aligned_copies(weights)
@@ -81,20 +129,25 @@ def compile_graph(
 def optimise(graph: Graph, target: Target) -> Graph:
     """The plain functions among the passes do what every level needs, if no pass has."""
     graph = _apply(graph, passes.DeadCodeElimination(), passes.SimplifyInference())
-    graph = expand_composites(graph)
+    graph = map_regions(graph, expand_composites)
     graph = _apply(
         graph,
         passes.FoldConstant(),
         passes.EliminateCommonSubexpr(),
         passes.CanonicalizeOps(),
         passes.FoldScaleAxis(),
+        passes.CombineParallelConv2D(),
+        passes.CombineParallelDense(),
+        passes.CombineParallelBatchMatmul(),
         passes.ConvertLayout(),
         passes.Winograd(target),
         passes.AlterOpLayout(target),
+        passes.FastMath(),
+        passes.CanonicalizeCast(),
     )
-    graph = use_templates(graph, target, prepack=False)
+    graph = map_regions(graph, functools.partial(use_templates, target=target, prepack=False))
     graph = _apply(graph, passes.FuseOps())
-    return group_nodes(graph, limit=1)
+    return map_regions(graph, functools.partial(group_nodes, limit=1))
 
 
 def _apply(graph: Graph, *steps: Pass[Graph]) -> Graph:

@@ -7,6 +7,7 @@ import click
 
 from tensmith import __version__
 from tensmith.cli.compile import compile_command
+from tensmith.cli.inspect import inspect_command
 from tensmith.cli.run import run_command
 from tensmith.cli.verify import verify_command
 from tensmith.core.errors import TensmithError
@@ -35,7 +36,7 @@ def _explain(error: Exception) -> str:
 @click.group(
     "tensmith",
     cls=_Commands,
-    commands=[compile_command, run_command, verify_command],
+    commands=[compile_command, inspect_command, run_command, verify_command],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
 @click.version_option(__version__, message="tensmith %(version)s")

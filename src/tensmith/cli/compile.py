@@ -6,6 +6,7 @@ import time
 import click
 
 from tensmith.cli.settings import Settings, parse_list, require_writable, with_settings
+from tensmith.core.errors import listing
 from tensmith.core.files import atomic_write
 
 # tvmc calls the graph "relay".
@@ -33,11 +34,17 @@ def compile_command(model: str, output: str, dump_code: list[str], settings: Set
     start = time.perf_counter()
     compiled = settings.compile(model)
     compiled.save(output)
+    open_sizes = any(isinstance(n, str) for info in compiled.inputs for n in info.shape)
+    activations = (
+        "any input size" if open_sizes else f"{compiled.arena_bytes / 1e6:.1f} MB of activations"
+    )
     seconds, megabytes = time.perf_counter() - start, os.path.getsize(output) / 1e6
     click.echo(
         f"Wrote {output} in {seconds:.1f} s: {megabytes:.1f} MB, {len(compiled.lib.signatures)} "
-        f"kernel(s), {compiled.arena_bytes / 1e6:.1f} MB of activations"
+        f"kernel(s), {activations}"
     )
+    if compiled.host_nodes:
+        click.echo(f"These nodes run on the host, in Python: {listing(compiled.host_nodes)}")
     for kind in dump_code:
         with atomic_write(f"{output}.{kind}") as file:
             file.write(compiled.lib.get_source(_LISTINGS[kind]).encode())

@@ -2,19 +2,18 @@
 
 import itertools
 import sys
-import zipfile
-import zlib
 
 import click
 import numpy as np
 
+from tensmith.cli.arrays import flat_outputs, plain, read_arrays, write_arrays
 from tensmith.cli.display import print_table, progress_bar
 from tensmith.cli.settings import Settings, require_writable, with_settings
+from tensmith.core import dtypes
 from tensmith.core.dtypes import Array
 from tensmith.core.errors import InputError
-from tensmith.core.files import atomic_write
 from tensmith.runtime.archive import looks_like_archive
-from tensmith.runtime.model import Model, TensorInfo, load
+from tensmith.runtime.model import Model, load
 from tensmith.runtime.timing import Timer
 
 _COUNT = click.IntRange(min=1)
@@ -54,19 +53,13 @@ def run_command(
     """Run a package, an ONNX file or zoo:NAME."""
     if outputs:
         require_writable(outputs, source, inputs)
-    given = _read_inputs(inputs) if inputs else {}
-    model = _open(source, settings, given)
-    random = np.random.default_rng(0)
-    feed = {
-        info.name: _filled(info, fill_mode, random)
-        for info in model.inputs
-        if info.name not in given
-    }
-    feed.update(given)
+    given = read_arrays(inputs) if inputs else {}
+    model = _open(source, settings)
+    feed = _completed(model, given, fill_mode)
     results = model(feed)
     if outputs:
-        with atomic_write(outputs) as file:
-            np.savez(file, allow_pickle=False, **{f"output_{i}": y for i, y in enumerate(results)})
+        write_arrays(outputs, flat_outputs([f"output_{i}" for i in range(len(results))], results))
+    shown = flat_outputs(model.output_names, results)
     if print_time:
         with progress_bar("Timing") as report:
             done = itertools.count(1)
@@ -75,45 +68,55 @@ def run_command(
             )
         click.echo(timing)
     if print_top:
-        click.echo(_top(results[0], print_top))
+        if not shown or shown[0][1].dtype == object:
+            raise InputError("--print-top needs a first output of numbers")
+        click.echo(_top(shown[0][1], print_top))
     if not print_time and not print_top:
         rows = [
-            (info.name, y.dtype, list(y.shape), *_range(y))
-            for info, y in zip(model.outputs, results, strict=True)
+            (name, dtypes.name_of(y.dtype), list(y.shape), *_range(plain(y))) for name, y in shown
         ]
         print_table(("output", "dtype", "shape", "min", "max"), rows)
 
 
-def _open(source: str, settings: Settings, given: dict[str, Array]) -> Model:
+def _open(source: str, settings: Settings) -> Model:
     if not looks_like_archive(source) and not source.lower().endswith(".tar"):
-        return settings.compile(source, {name: x.shape for name, x in given.items()})
+        return settings.compile(source)
     if flags := settings.flags_given():
         raise click.UsageError(f"{source} is already compiled, so {', '.join(flags)} cannot apply")
     return load(source)
 
 
-def _read_inputs(path: str) -> dict[str, Array]:
-    try:
-        with open(path, "rb") as file:
-            if not zipfile.is_zipfile(file):
+def _completed(model: Model, given: dict[str, Array], mode: str) -> dict[str, Array]:
+    """An open size of a missing input is that of the given inputs, or else 1."""
+    random, feed = np.random.default_rng(0), dict(given)
+    sizes: dict[int | str, int] = {}
+    for info in model.inputs:
+        if info.name in given:
+            sizes.update(zip(info.shape, given[info.name].shape, strict=False))
+            if info.dtype in dtypes.NARROW:  # an .npz file cannot hold most of these
+                feed[info.name] = given[info.name].astype(info.dtype)
+    sizes.pop("?", None)
+    for info in model.inputs:
+        if info.name not in given:
+            if "..." in info.shape:
                 raise InputError(
-                    f"{path} is not a whole .npz file; write one with numpy.savez(file, NAME=array)"
+                    f"input {info.name!r} has no shape; give it with --inputs or --input-shapes"
                 )
-            file.seek(0)
-            with np.load(file, allow_pickle=False) as archive:
-                return {name: np.asarray(archive[name]) for name in archive.files}
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror or error}") from None
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise InputError(f"cannot read the arrays in {path}: {error}") from None
+            shape = [size if isinstance(size, int) else sizes.get(size, 1) for size in info.shape]
+            if any(size not in sizes for size in info.shape if isinstance(size, str)):
+                click.echo(f"Filling input {info.name!r} with the shape {shape}", err=True)
+            feed[info.name] = _filled(shape, info.dtype, mode, random)
+    return feed
 
 
-def _filled(info: TensorInfo, mode: str, random: np.random.Generator) -> Array:
+def _filled(shape: list[int], dtype: str, mode: str, random: np.random.Generator) -> Array:
+    if dtype == "string":
+        return np.full(shape, "")
     if mode != "random":
-        return np.full(info.shape, mode == "ones", info.dtype)
-    if info.dtype in ("int8", "uint8", "bool"):
-        return random.integers(0, 2 if info.dtype == "bool" else 128, info.shape).astype(info.dtype)
-    return random.uniform(-1, 1, info.shape).astype(info.dtype)
+        return np.full(shape, int(mode == "ones"), dtype)
+    if dtype in ("int8", "uint8", "bool"):
+        return random.integers(0, 2 if dtype == "bool" else 128, shape).astype(dtype)
+    return random.uniform(-1, 1, shape).astype(dtype)
 
 
 def _top(output: Array, count: int) -> str:
@@ -129,4 +132,8 @@ def _top(output: Array, count: int) -> str:
 
 
 def _range(output: Array) -> tuple[str, str]:
-    return (f"{output.min():.6g}", f"{output.max():.6g}") if output.size else ("-", "-")
+    return (
+        (f"{output.min():.6g}", f"{output.max():.6g}")
+        if output.size and output.dtype.kind != "U"
+        else ("-", "-")
+    )

@@ -6,15 +6,19 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
+from tensmith.cli.arrays import read_arrays
 from tensmith.cli.display import progress_bar
 from tensmith.core.errors import InputError
 from tensmith.core.options import MAX_OPT_LEVEL, PassContext
 from tensmith.core.target import Target
 from tensmith.runtime.model import Model
+
+if TYPE_CHECKING:
+    from tensmith.graph import Graph
 
 Shapes = Mapping[str, tuple[int, ...]]
 # The name runs to the colon before the bracket, so it may hold colons, slashes and spaces.
@@ -61,6 +65,7 @@ class Settings:
     target: str
     opt_level: int
     input_shapes: Shapes
+    input_values: str | None
     disabled_pass: list[str]
     required_pass: list[str]
     pass_config: dict[str, Any]
@@ -72,26 +77,39 @@ class Settings:
         flags = [param for param in context.command.params if param.name in names]
         return [p.opts[-1] for p in flags if context.get_parameter_source(p.name or "") != default]
 
-    def compile(self, source: str, examples: Shapes | None = None) -> Model:
-        """`examples`, the shapes of real inputs, fill in sizes that the model leaves open."""
+    def compile(self, source: str) -> Model:
         # Imported here, so that running a package loads no compiler.
-        from tensmith import pipeline, zoo
-        from tensmith.frontends.onnx.importer import import_onnx
+        from tensmith import pipeline
 
         target = Target.parse(self.target)
         context = PassContext(
             self.opt_level, self.required_pass, self.disabled_pass, config=self.pass_config
         )
+        values = read_arrays(self.input_values) if self.input_values else {}
         with context, progress_bar(f"Compiling {source}") as report:
-            if not source.startswith(zoo.PREFIX):
-                graph = import_onnx(source, self.input_shapes, examples or {})
-            elif unknown := set(self.input_shapes) - {zoo.INPUT_NAME}:
-                raise InputError(
-                    f"{source} has no input {unknown.pop()!r}; expected {zoo.INPUT_NAME!r}"
-                )
-            else:
-                graph = zoo.network(source.removeprefix(zoo.PREFIX), *self.input_shapes.values())
-            return pipeline.compile_graph(graph, target, report)
+            if graph := zoo_graph(source, self.input_shapes, values):
+                return pipeline.compile_graph(graph, target, report)
+            return pipeline.compile_onnx(source, target, self.input_shapes, values, report)
+
+
+def zoo_graph(source: str, shapes: Shapes, values: Mapping[str, Any]) -> "Graph | None":
+    from tensmith import zoo
+
+    if not source.startswith(zoo.PREFIX):
+        return None
+    if unknown := set(shapes) - {zoo.INPUT_NAME}:
+        raise InputError(f"{source} has no input {unknown.pop()!r}; expected {zoo.INPUT_NAME!r}")
+    if values:
+        raise InputError(f"the input of {source} cannot be fixed")
+    return zoo.network(source.removeprefix(zoo.PREFIX), *shapes.values())
+
+
+shapes_option = click.option(
+    "--input-shapes", callback=_parse_shapes, help='Such as "data:[1,3,224,224] mask:[1,10]".'
+)
+values_option = click.option(
+    "--input-values", metavar="FILE.npz", help="Inputs to turn into constants, keyed by name."
+)
 
 
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
@@ -108,9 +126,8 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
         type=click.IntRange(0, MAX_OPT_LEVEL),
         help="Which graph passes run.",
     )
-    @click.option(
-        "--input-shapes", callback=_parse_shapes, help='Such as "data:[1,3,224,224] mask:[1,10]".'
-    )
+    @shapes_option
+    @values_option
     @click.option("--disabled-pass", **names, help="Passes to leave out.")
     @click.option("--required-pass", **names, help="Passes to run whatever the level.")
     @click.option(

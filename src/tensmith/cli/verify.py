@@ -1,19 +1,23 @@
 """``tensmith verify``"""
 
+import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import click
+import ml_dtypes
 import numpy as np
 
+from tensmith.cli.arrays import flat_outputs, read_arrays
 from tensmith.cli.display import print_table
 from tensmith.cli.settings import Settings, with_settings
+from tensmith.core import dtypes
 from tensmith.core.dtypes import Array
 from tensmith.core.errors import InputError, ModelError
-from tensmith.runtime.model import Model
 
-Tensors = list[tuple[str, Array]]
+Tensors = list[tuple[str, Any]]
 
 
 @click.command("verify")
@@ -37,14 +41,19 @@ def verify_command(folder: Path, tolerance: float, settings: Settings) -> None:
     click.echo(f"All {len(rows)} output(s) match")
 
 
-def compare(got: Array, expected: Array, tolerance: float) -> tuple[bool, str]:
+def compare(got: Array | None, expected: Array | None, tolerance: float) -> tuple[bool, str]:
     """Integers, NaNs and infinities must match exactly."""
+    if got is None or expected is None:
+        return False, "missing" if got is None else "not expected"
     if (got.shape, got.dtype) != (expected.shape, expected.dtype):
         return (
             False,
             f"got {got.dtype}{list(got.shape)}, expected {expected.dtype}{list(expected.shape)}",
         )
-    same = (got == expected) | (np.isnan(got) & np.isnan(expected))
+    if dtypes.name_of(got.dtype) in dtypes.NARROW_FLOATS:
+        tolerance = max(tolerance, 2 * float(ml_dtypes.finfo(got.dtype).eps))
+        got, expected = got.astype("float32"), expected.astype("float32")
+    same = (got == expected) | ((got != got) & (expected != expected))
     if same.all():
         return True, "0"
     with np.errstate(all="ignore"):
@@ -61,32 +70,37 @@ def compare(got: Array, expected: Array, tolerance: float) -> tuple[bool, str]:
     return False, f"{errors[at]:.1e} at {list(at)}: got {got[at]!s}, expected {expected[at]!s}"
 
 
-def _outputs(folder: Path, settings: Settings) -> Iterator[tuple[str, str, Array, Array]]:
-    from tensmith.frontends.onnx.files import read_model, read_tensor
+def _outputs(
+    folder: Path, settings: Settings
+) -> Iterator[tuple[str, str, Array | None, Array | None]]:
+    from tensmith.frontends.onnx.files import read_model, read_test_value
     from tensmith.frontends.onnx.inputs import input_names
 
     path, data_sets = folder / "model.onnx", _numbered(folder, r"test_data_set_(\d+)")
-    names = input_names(read_model(path).graph)
+    graph = read_model(path).graph
+    names, output_names = input_names(graph), [info.name for info in graph.output]
+    kinds = {info.name: info.type.WhichOneof("value") for info in (*graph.input, *graph.output)}
+    del graph
     if not data_sets:
         raise ModelError(f"{folder} has no test_data_set_* folder, so there is nothing to check")
-    models: dict[tuple[tuple[int, ...], ...], Model] = {}
+    model = settings.compile(str(path))
+    fixed = read_arrays(settings.input_values) if settings.input_values else {}
+
+    def read(data_set: Path, role: str, expected: list[str]) -> list[Any]:
+        files = _numbered(data_set, rf"{role}_(\d+)\.pb")
+        types = [*[kinds.get(name) for name in expected], *[None] * len(files)]
+        return _matched(list(map(read_test_value, files, types)), expected, data_set, role)
+
     for data_set in data_sets:
-        inputs, outputs = (
-            [read_tensor(file) for file in _numbered(data_set, rf"{kind}_(\d+)\.pb")]
-            for kind in ("input", "output")
-        )
-        feed = _matched(inputs, names, data_set, "input")
-        key = tuple(x.shape for x in feed)
-        if key not in models:
-            models[key] = settings.compile(str(path), dict(zip(names, key, strict=True)))
-        output_names = [info.name for info in models[key].outputs]
-        expected = _matched(outputs, output_names, data_set, "output")
+        feed = dict(zip(names, read(data_set, "input", names), strict=True))
+        wanted = flat_outputs(output_names, read(data_set, "output", output_names))
         try:
-            results = models[key](*feed)
+            results = model({name: x for name, x in feed.items() if name not in fixed})
         except InputError as error:
             raise InputError(f"{data_set}: {error}") from None
-        for name, got, wanted in zip(output_names, results, expected, strict=True):
-            yield data_set.name, name, got, wanted
+        pairs = itertools.zip_longest(flat_outputs(output_names, results), wanted)
+        for got, expected in pairs:
+            yield data_set.name, (got or expected)[0], got and got[1], expected and expected[1]
 
 
 def _numbered(folder: Path, pattern: str) -> list[Path]:
@@ -94,7 +108,7 @@ def _numbered(folder: Path, pattern: str) -> list[Path]:
     return [path for _, path in sorted((int(match[1]), path) for match, path in matches if match)]
 
 
-def _matched(tensors: Tensors, names: list[str], data_set: Path, kind: str) -> list[Array]:
+def _matched(tensors: Tensors, names: list[str], data_set: Path, kind: str) -> list[Any]:
     """By name where the files have the model's names, and otherwise by number."""
     by_name = dict(tensors)
     if all(name in by_name for name in names):

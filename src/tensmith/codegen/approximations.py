@@ -1,7 +1,7 @@
 """float32 exp, tanh and erf as plain arithmetic, so that they vectorise.
 
-Each is within 3 units in the last place of the true value. The coefficients are minimax fits
-over the ranges named beside them.
+Each is within 3 units in the last place of the true value, but for the shorter forms that the
+FastMath pass asks for. The coefficients are minimax fits over the ranges named beside them.
 """
 
 from collections.abc import Callable, Sequence
@@ -27,6 +27,10 @@ _LOG_ERFC = (
     *(-1.84960552, -2.63896682, -0.843118334, -0.0415007011),
     *(0.00989091575, -0.00182618227, 0.000185579377),
 )
+# 2**r for |r| <= 1 / 2
+_FAST_EXP2 = (1.0, 0.693124187, 0.240240986, 0.0559064813, 0.00958287326)
+# atanh(erf(x)) / x in x**2, for |x| <= 4
+_FAST_ERF = (1.12814304, 0.104082522, -0.00178727561)
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
@@ -66,4 +70,27 @@ def _erf(x: Expr) -> Expr:
     return call("copysign", call("select", size < 1.0, near, far), x)
 
 
-FLOAT32_FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {"exp": _exp, "tanh": _tanh, "erf": _erf}
+def _fast_exp(x: Expr) -> Expr:
+    x = call("min", call("max", x, -87.0), 88.0) * _LOG2_E
+    shifted = x + _ROUNDER
+    exponent = Call("bitcast", (shifted,), "int32") - _ROUNDER_BITS
+    return _polynomial(x - (shifted - _ROUNDER), _FAST_EXP2) * _power_of_two(exponent)
+
+
+def _fast_tanh(x: Expr) -> Expr:
+    return 1.0 - 2.0 / (_fast_exp(x + x) + 1.0)
+
+
+def _fast_erf(x: Expr) -> Expr:
+    x = call("min", call("max", x, -4.0), 4.0)
+    return _fast_tanh(_polynomial(x * x, _FAST_ERF) * x)
+
+
+FLOAT32_FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {
+    "exp": _exp,
+    "tanh": _tanh,
+    "erf": _erf,
+    "fast_exp": _fast_exp,
+    "fast_tanh": _fast_tanh,
+    "fast_erf": _fast_erf,
+}

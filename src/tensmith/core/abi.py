@@ -21,6 +21,7 @@ import enum
 CONTEXT_FIELDS = ("launch", "pool", "scratch", "thread_scratch", "thread_stride")
 ALIGNMENT = 64
 STATUS_LIMIT = 16
+MAX_TENSOR_BYTES = 1 << 40
 DRIVER_NAME = "tensmith_run"
 
 
@@ -28,6 +29,7 @@ class Status(enum.IntFlag):
     BAD_INDEX = 1
     DIVISION_BY_ZERO = 2
     OUT_OF_MEMORY = 4
+    BAD_SIZE = 8
 
 
 def describe_status(status: int) -> str:
@@ -35,6 +37,7 @@ def describe_status(status: int) -> str:
         Status.BAD_INDEX: "an index is out of range",
         Status.DIVISION_BY_ZERO: "an integer was divided by zero",
         Status.OUT_OF_MEMORY: "there is not enough memory",
+        Status.BAD_SIZE: "a size computed from the inputs is negative or too large",
     }
     return " and ".join(text for flag, text in causes.items() if status & flag)
 

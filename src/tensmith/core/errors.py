@@ -16,6 +16,17 @@ class UnsupportedError(ModelError):
     """A valid model needs something that Tensmith cannot compile."""
 
 
+class NotConstantError(UnsupportedError):
+    """An axis, a rank or a sequence's length is not known when compiling.
+
+    It would be, given the elements of the inputs `values` and the shapes of the inputs `shapes`.
+    """
+
+    def __init__(self, message: str, values: Iterable[str] = (), shapes: Iterable[str] = ()):
+        super().__init__(message)
+        self.values, self.shapes = frozenset(values), frozenset(shapes)
+
+
 class ScheduleError(TensmithError):
     """A tensor expression or its schedule is illegal."""
 

@@ -24,7 +24,12 @@ PASS_LEVELS = {
     "FoldScaleAxis": 3,
     "EliminateCommonSubexpr": 3,
     "CanonicalizeOps": 3,
+    "CanonicalizeCast": 3,
     "ConvertLayout": 3,
+    "CombineParallelConv2D": 4,
+    "CombineParallelDense": 4,
+    "CombineParallelBatchMatmul": 4,
+    "FastMath": MAX_OPT_LEVEL + 1,
     "Winograd": MAX_OPT_LEVEL + 1,  # only on request
 }
 _CONFIG_DEFAULTS: dict[str, Any] = {

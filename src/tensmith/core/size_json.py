@@ -1,7 +1,8 @@
 """Sizes in stored files.
 
 A size is an integer, the number of a symbol as ``["size", n]``, or an operation on sizes:
-``["+", ...]``, ``["*", ...]``, ``["min", ...]``, ``["//", a, b]`` or ``["%", a, b]``.
+``["+", ...]``, ``["*", ...]``, ``["min", ...]``, ``["broadcast", ...]``, ``["//", a, b]`` or
+``["%", a, b]``.
 """
 
 from collections.abc import Sequence
@@ -31,6 +32,6 @@ def size_from_json(stored: Any, symbols: Sequence[Symbol]) -> Dim:
     args = [size_from_json(arg, symbols) for arg in rest]
     if kind in ("//", "%"):
         return args[0] // args[1] if kind == "//" else args[0] % args[1]
-    if kind == "min":
-        return symbolic.minimum(*args)
+    if kind in ("min", "broadcast"):
+        return (symbolic.minimum if kind == "min" else symbolic.broadcast)(*args)
     return {"+": sum, "*": symbolic.product}[kind](args)  # type: ignore[operator, no-any-return]

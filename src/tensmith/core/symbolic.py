@@ -134,7 +134,7 @@ class Symbol(Atom):
 
 
 class Compound(Atom):
-    """``//``, ``%`` or ``min`` of arguments that no rule could simplify."""
+    """``//``, ``%``, ``min`` or ``broadcast`` of arguments that no rule could simplify."""
 
     __slots__ = ("args", "kind")
 
@@ -145,15 +145,15 @@ class Compound(Atom):
         self.symbols = frozenset().union(*[symbols_of(arg) for arg in args])
 
     def rebuilt(self, args: list[Dim]) -> Dim:
-        if self.kind == "min":
-            return minimum(*args)
+        if self.kind in ("min", "broadcast"):
+            return (minimum if self.kind == "min" else broadcast)(*args)
         if args[1] == 0:  # only in a loop that never runs
             return 0
         return args[0] // args[1] if self.kind == "//" else args[0] % args[1]
 
     def __repr__(self) -> str:
-        if self.kind == "min":
-            return f"min({', '.join(map(repr, self.args))})"
+        if self.kind in ("min", "broadcast"):
+            return f"{self.kind}({', '.join(map(repr, self.args))})"
         return f"{_bracketed(self.args[0])} {self.kind} {_bracketed(self.args[1])}"
 
 
@@ -230,6 +230,27 @@ def minimum(*dims: Dim) -> Dim:
 
 def maximum(*dims: Dim) -> Dim:
     return -minimum(*[-dim for dim in dims])
+
+
+def broadcast(*sizes: Dim) -> Dim:
+    """The size that these broadcast to, if they do: 0 if any is 0, and otherwise the largest."""
+    kept: set[Dim] = set()
+    for size in sizes:
+        nested = isinstance(size, Compound) and size.kind == "broadcast"
+        kept.update(size.args if nested else [size])  # type: ignore[union-attr]
+    ordered = sorted(kept - {1}, key=sort_key) or [1]
+    if len(ordered) == 1 or 0 in kept:
+        return 0 if 0 in kept else ordered[0]
+    if isinstance(ordered[-1], int):
+        return ordered[-1]
+    return Compound("broadcast", tuple(ordered), 0, max(map(highest, ordered)))
+
+
+def symbols_in(held: object) -> frozenset[Symbol]:
+    """The symbols of a size, or of tuples of sizes to any depth."""
+    if isinstance(held, tuple):
+        return frozenset().union(*[symbols_in(x) for x in held if not isinstance(x, int)])
+    return held.symbols if isinstance(held, Sym) else frozenset()
 
 
 def choices_of_minimum(dim: Dim) -> list[Dim]:
@@ -352,5 +373,5 @@ def _monomial_key(monomial: Monomial) -> tuple[Any, ...]:
 
 
 def _bracketed(dim: Dim) -> str:
-    plain = isinstance(dim, int | Symbol) or (isinstance(dim, Compound) and dim.kind == "min")
+    plain = isinstance(dim, int | Symbol) or (isinstance(dim, Compound) and dim.kind.isalpha())
     return repr(dim) if plain else f"({dim!r})"

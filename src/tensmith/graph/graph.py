@@ -27,25 +27,36 @@ class Graph:
         numbered = [value.name or f"output_{i}" for i, value in enumerate(outputs)]
         self.output_names = tuple(numbered if output_names is None else output_names)
         self.nodes = tuple(ancestors([*outputs, *unused]))
+        # A node that binds a size is needed by whatever has that size, with no edge between them.
+        self.roots = self.outputs + tuple(n.outputs[0] for n in self.nodes if n.op.binds)
 
     def use_counts(self) -> Counter[Value]:
-        """How often each value is read. Being an output counts."""
-        return Counter([*self.outputs, *[value for node in self.nodes for value in node.inputs]])
+        """How often each value is read. Being a root counts."""
+        return Counter([*self.roots, *[value for node in self.nodes for value in node.inputs]])
 
-    def with_outputs(self, outputs: Sequence[Value]) -> Graph:
-        return Graph(self.inputs, outputs, self.output_names)
+    def variable_values(self) -> set[Value]:
+        """The values that folding cannot turn into constants."""
+        found = set(self.inputs)
+        for node in self.nodes:
+            if not found.isdisjoint(node.inputs) or not node.op.foldable:
+                found.update(node.outputs)
+        return found
+
+    def with_roots(self, roots: Sequence[Value]) -> Graph:
+        count = len(self.outputs)
+        return Graph(self.inputs, roots[:count], self.output_names, roots[count:])
 
     def rewrite(self, rule: Rule) -> Graph:
         """Rebuild the graph node by node, dropping what no output needs.
 
         ``rule(node, new_inputs)`` returns the node's replacement, or None to keep its operator.
         """
-        return self.with_outputs(self.inline(self.inputs, rule))
+        return self.with_roots(self.inline(self.inputs, rule))
 
     def inline(
         self, inputs: Sequence[Value], rule: Rule = lambda node, inputs: None
     ) -> list[Value]:
-        """The outputs of a copy of this graph that reads `inputs`."""
+        """The roots of a copy of this graph that reads `inputs`."""
         new = dict(zip(self.inputs, inputs, strict=True))
         for node in self.nodes:
             operands = [new.get(value, value) for value in node.inputs]
@@ -58,7 +69,7 @@ class Graph:
             for old, replacement in zip(node.outputs, replacements, strict=True):
                 replacement.inherit_name(old)
                 new[old] = replacement
-        return [new.get(value, value) for value in self.outputs]
+        return [new.get(value, value) for value in self.roots]
 
     def evaluate(self, *inputs: Array) -> list[Array]:
         """The outputs by NumPy, for folding and checking."""
@@ -99,7 +110,7 @@ def constant_value(value: Value) -> Array | None:
     seen, pending = {value}, [value]
     while pending:
         current = pending.pop()
-        if current.node is None and current.data is None:
+        if not current.node.op.foldable if current.node else current.data is None:
             return None
         fresh = [operand for operand in current.operands if operand not in seen]
         seen.update(fresh)

@@ -5,25 +5,27 @@ from __future__ import annotations
 import contextlib
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 import numpy.typing as npt
 
 from tensmith.core import dtypes, symbolic
+from tensmith.core.abi import MAX_TENSOR_BYTES
 from tensmith.core.dtypes import Array
 from tensmith.core.errors import ModelError
-from tensmith.core.symbolic import Dim, Shape
+from tensmith.core.symbolic import Dim, Shape, Symbol
 
 MAX_RANK = 32
-MAX_TENSOR_BYTES = 1 << 40
 # Arithmetic on constants this small is done at once, so that shape computations vanish.
 _FOLD_AT_ONCE = 64
 
 _serials = itertools.count()
 _origin: ContextVar[tuple[str, ...]] = ContextVar("origin", default=())
+_bindings: ContextVar[list[Value] | None] = ContextVar("bindings", default=None)
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,12 @@ class TensorType:
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
 
 
+def _operator(
+    function: str, swapped: bool = False
+) -> Callable[[Value, Value | Dim | float], Value]:
+    return lambda x, y: Value.calculate(function, *((y, x) if swapped else (x, y)))
+
+
 class Value:
     """A graph input, a constant (it has `data`), or a result of `node`.
 
@@ -67,6 +75,27 @@ class Value:
     """
 
     __slots__ = ("data", "layout", "name", "node", "type")
+    __array_ufunc__ = None
+    calculate: ClassVar[Callable[..., Value]]  # `ops.arithmetic` sets it; ``==`` stays identity
+
+    __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", swapped=True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", swapped=True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", swapped=True)
+    __floordiv__, __rfloordiv__ = _operator("floordiv"), _operator("floordiv", swapped=True)
+    __mod__, __rmod__ = _operator("floormod"), _operator("floormod", swapped=True)
+    __lt__, __gt__ = _operator("lt"), _operator("lt", swapped=True)
+    __le__, __ge__ = _operator("le"), _operator("le", swapped=True)
+    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
+
+    def __neg__(self) -> Value:
+        return Value.calculate("neg", self)
+
+    def __abs__(self) -> Value:
+        return Value.calculate("abs", self)
+
+    def __invert__(self) -> Value:
+        return Value.calculate("not", self)
 
     def __init__(
         self,
@@ -98,6 +127,11 @@ class Value:
     def operands(self) -> tuple[Value, ...]:
         return self.node.inputs if self.node else ()
 
+    @property
+    def elements(self) -> Array | None:
+        """Its data, or the symbolic sizes that it is known to hold."""
+        return self.node.op.elements if self.node else self.data
+
     def inherit_name(self, other: Value) -> None:
         if self.name is None:
             self.name, self.layout = other.name, other.layout
@@ -114,7 +148,9 @@ class Node:
     def __init__(self, op: Op, inputs: Sequence[Value], types: Sequence[TensorType]) -> None:
         self.op, self.inputs, self.origin = op, tuple(inputs), _origin.get()
         self.outputs = tuple([Value(each, node=self) for each in types])
-        self.serial = next(_serials)
+        self.serial = next_serial()
+        if op.binds and (made := _bindings.get()) is not None:
+            made.append(self.outputs[0])
 
     def rebuilt(self, inputs: Iterable[Value]) -> tuple[Value, ...]:
         """The results of the same node on other inputs of the same types."""
@@ -134,6 +170,29 @@ class Op:
     @property
     def name(self) -> str:
         return re.sub(r"(?<!^)([A-Z])", r"_\1", type(self).__name__).lower()
+
+    @property
+    def binds(self) -> tuple[Symbol, ...]:
+        """The sizes that are known only once this operator has run."""
+        return ()
+
+    @property
+    def symbols(self) -> frozenset[Symbol]:
+        """The sizes in its attributes."""
+        return symbolic.symbols_in(tuple(vars(self).values()))
+
+    @property
+    def foldable(self) -> bool:
+        """Whether constant inputs give a constant result."""
+        return not self.symbols
+
+    @property
+    def elements(self) -> Array | None:
+        return None
+
+    def fold_sizes(self, *inputs: Array) -> Value | None:
+        """The result for inputs that hold symbolic sizes, if it can be told now."""
+        return None
 
     def infer(self, *inputs: TensorType) -> TensorType | Sequence[TensorType]:
         """The type of each result. Raises `ModelError` if the inputs do not fit."""
@@ -156,11 +215,15 @@ class Op:
 
     def apply(self, inputs: Sequence[Value]) -> tuple[Value, ...]:
         types = self.result_types(inputs)
-        arrays = [value.data for value in inputs if value.data is not None]
-        if len(arrays) == len(inputs) and all(
-            symbolic.highest(t.size) <= _FOLD_AT_ONCE for t in types
-        ):
-            return tuple(map(constant, self.results(arrays)))
+        known = [each for value in inputs if (each := value.elements) is not None]
+        small = len(known) == len(inputs) and all(
+            symbolic.highest(each.size) <= _FOLD_AT_ONCE for each in types
+        )
+        if small and self.foldable:
+            if all(value.node is None for value in inputs):
+                return tuple(map(constant, self.results(known)))
+            if types[0].dtype in ("int64", "bool") and (folded := self.fold_sizes(*known)):
+                return (folded,)
         return Node(self, inputs, types).outputs
 
     def __call__(self, *inputs: Value) -> Value:
@@ -169,13 +232,19 @@ class Op:
 
 
 def variable(name: str, shape: Sequence[Dim], dtype: str = "float32") -> Value:
-    return Value(TensorType(tuple(shape), dtypes.canonical(dtype)), name)
+    return Value(TensorType(tuple(shape), dtypes.storable(dtype)), name)
 
 
 def constant(data: npt.ArrayLike, dtype: str | None = None) -> Value:
     with np.errstate(over="ignore"):
-        array = np.asarray(data, dtype)
-    return Value(TensorType(array.shape, dtypes.canonical(array.dtype)), data=array)
+        array = np.asarray(data, dtype and dtypes.numpy_type(dtype))
+    name = dtypes.storable(array.dtype)
+    return Value(TensorType(array.shape, name), data=np.asarray(array, dtypes.numpy_type(name)))
+
+
+def next_serial() -> int:
+    """A number above that of every node so far, and below that of every later one."""
+    return next(_serials)
 
 
 @contextlib.contextmanager
@@ -186,3 +255,14 @@ def origin(*names: str) -> Iterator[None]:
         yield
     finally:
         _origin.reset(token)
+
+
+@contextlib.contextmanager
+def recording_bindings() -> Iterator[list[Value]]:
+    """A result of each node made in the block that binds a size. No edge need lead to those."""
+    made: list[Value] = []
+    token = _bindings.set(made)
+    try:
+        yield made
+    finally:
+        _bindings.reset(token)

@@ -54,4 +54,6 @@ def _attributes(op: Op) -> list[tuple[str, object]]:
     """An operator's fields, less those at their defaults."""
     fields = dataclasses.fields(op)  # type: ignore[arg-type]
     values = [(field, getattr(op, field.name)) for field in fields if field.repr]
-    return [(field.name, value) for field, value in values if value != field.default]
+    found = [(field.name, value) for field, value in values if value != field.default]
+    regions = [("region", region) for region in getattr(op, "regions", ())]
+    return [each for each in found if each[0] != "regions"] + regions

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from tensmith.core import dtypes
 from tensmith.core.errors import ModelError, listing
 from tensmith.graph.graph import Graph
 from tensmith.graph.nodes import Value
@@ -25,7 +26,7 @@ def verify(graph: Graph) -> None:
             raise ModelError(
                 f"{reader} reads {value.name or value.type!r}, which nothing before it defines"
             )
-        if value.data is not None and (value.data.shape, value.data.dtype.name) != (
+        if value.data is not None and (value.data.shape, dtypes.name_of(value.data.dtype)) != (
             value.shape,
             value.dtype,
         ):
@@ -42,7 +43,7 @@ def verify(graph: Graph) -> None:
         if expected != [value.type for value in node.outputs]:
             found = ", ".join(str(value.type) for value in node.outputs)
             raise ModelError(f"{label} is typed {found}, but gives {', '.join(map(str, expected))}")
-        for region in vars(node.op).values():
+        for region in (*vars(node.op).values(), *getattr(node.op, "regions", ())):
             if isinstance(region, Graph):
                 verify(region)
         defined.update(node.outputs)

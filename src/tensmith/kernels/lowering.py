@@ -1,12 +1,13 @@
 """Lowers one fused group to a scheduled function."""
 
 from tensmith import te
+from tensmith.core import dtypes
 from tensmith.core.symbolic import Shape
 from tensmith.core.target import Target
 from tensmith.graph import Graph, Value
-from tensmith.kernels.cpu import generic
+from tensmith.kernels.cpu import generic, rows
 from tensmith.kernels.template import Template
-from tensmith.ops.base import Primitive
+from tensmith.ops.base import Primitive, Procedure
 from tensmith.ops.movement import reshaped
 from tensmith.te import loops
 from tensmith.te.expr import Buffer, Reduce
@@ -16,13 +17,20 @@ from tensmith.te.tensor import ComputeOp
 
 def lower_group(body: Graph, name: str, target: Target, window: Window | None) -> loops.Function:
     """The function takes the group's inputs, then its result, or the buffer around `window`."""
-    inputs = [te.placeholder(v.shape, v.dtype, f"input{i}") for i, v in enumerate(body.inputs)]
+    inputs = [
+        te.placeholder(value.shape, dtypes.storage(value.dtype), f"input{i}")
+        for i, value in enumerate(body.inputs)
+    ]
     tensors = dict(zip(body.inputs, inputs, strict=True))
+    if isinstance(op := (first := body.nodes[0]).op, Procedure):
+        outputs = op.lower([tensors[v] for v in first.inputs], [v.type for v in first.outputs])
+        s = te.create_schedule(outputs)
+        return lower_kernel(s, [*inputs, *outputs], name, {outputs[0]: window} if window else {})
 
     def tensor_of(value: Value) -> te.Tensor:
         if value.data is None:
             return tensors[value]
-        scalar = te.const(value.data.item(), value.dtype)
+        scalar = te.const(value.data.view(stored := dtypes.storage(value.dtype)).item(), stored)
         return te.compute((), lambda: scalar, "scalar")
 
     for node in body.nodes:
@@ -33,6 +41,9 @@ def lower_group(body: Graph, name: str, target: Target, window: Window | None) -
     if template:
         s, out = _inlined(result, template.iteration_shape(result.shape))
         template.schedule(s, out, target)
+    elif rows.has_statistics(body):
+        s, out = _inlined(result, result.shape)
+        rows.schedule(s, out, body, tensors, target)
     else:
         s, out = _inlined(result, generic.iteration_shape(*_inlined(result, result.shape), window))
         generic.schedule(s, out, target)

@@ -18,7 +18,7 @@ class Template(Primitive, Generic[Plain]):
     """Stands in the graph for `plain`, and takes its second operand as `pack` lays it out."""
 
     plain: Plain
-    weight_shape: tuple[int, ...]
+    weight_shape: Shape
     fusion = Fusion.WINDOW
 
     def pack(self, weight: Value) -> Value:

@@ -6,10 +6,11 @@ import enum
 from collections.abc import Sequence
 from typing import ClassVar, TypeVar
 
+from tensmith.core import dtypes
 from tensmith.core.dtypes import Array
 from tensmith.core.errors import ModelError
 from tensmith.graph import Graph, Op, TensorType, Value, constant
-from tensmith.te import Tensor
+from tensmith.te import LoopBuilder, Tensor, extern
 
 T = TypeVar("T")
 Order = tuple[int, ...]
@@ -22,7 +23,8 @@ class Fusion(enum.Enum):
     INJECTIVE = "each result from one place"
     REDUCTION = "each input into one result"
     WINDOW = "each input into many results"
-    OPAQUE = "alone"
+    PROCEDURE = "in loops of its own"
+    OPAQUE = "with no kernel"
 
 
 class Primitive(Op):
@@ -41,6 +43,21 @@ class Primitive(Op):
         result = self.infer(*[TensorType(tensor.shape, tensor.dtype) for tensor in inputs])
         assert isinstance(result, TensorType)
         return result
+
+
+class Procedure(Op):
+    """An operator that is no tensor expression, so it writes its own loops."""
+
+    fusion: ClassVar[Fusion] = Fusion.PROCEDURE
+
+    def write(self, builder: LoopBuilder, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        raise NotImplementedError
+
+    def lower(self, inputs: Sequence[Tensor], results: Sequence[TensorType]) -> list[Tensor]:
+        types = [dtypes.storage(each.dtype) for each in results]
+        outputs = extern([each.shape for each in results], inputs, self.write, self.name, types)
+        assert isinstance(outputs, list)
+        return outputs
 
 
 class Composite(Op):
@@ -65,6 +82,10 @@ def require_one_dtype(*inputs: TensorType) -> str:
     found = list(dict.fromkeys(each.dtype for each in inputs))
     require(len(found) == 1, f"the inputs must have one data type, not {' and '.join(found)}")
     return found[0]
+
+
+def require_plain(dtype: str, what: str) -> None:
+    require(dtype in dtypes.PLAIN, f"{what} is not defined for {dtype}")
 
 
 def normal_axis(axis: int, rank: int) -> int:

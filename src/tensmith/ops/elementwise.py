@@ -10,9 +10,11 @@ import numpy as np
 from tensmith import te
 from tensmith.core import dtypes
 from tensmith.core.dtypes import Array
-from tensmith.core.symbolic import Shape
-from tensmith.graph import TensorType
+from tensmith.core.symbolic import Dim, Shape, Symbol
+from tensmith.graph import TensorType, Value
+from tensmith.graph.requirements import require_equal
 from tensmith.ops.base import Fusion, Order, Primitive, require, require_one_dtype
+from tensmith.ops.sizes import fold_arithmetic
 from tensmith.te.expr import COMPARISONS, FLOAT_FUNCTIONS, Axis, Expr, call
 
 
@@ -33,7 +35,18 @@ _NUMPY_RULES: dict[str, Callable[..., Any]] = {
     "div": _divide,
     "rem": lambda x, y: np.fmod(x, _checked_divisor(y)),
     "floormod": lambda x, y: np.mod(x, _checked_divisor(y)),
+    "floordiv": lambda x, y: np.floor_divide(x, _checked_divisor(y)),
     "pow": np.power,
+    "shl": np.left_shift,
+    "shr": np.right_shift,
+    **{name: getattr(np, name) for name in ("expm1", "log1p", "tan", "sinh", "cosh")},
+    **{
+        f"a{name}": getattr(np, f"arc{name}")
+        for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")
+    },
+    "fast_exp": np.exp,
+    "fast_tanh": np.tanh,
+    "fast_erf": lambda x: _NUMPY_RULES["erf"](x),
     "min": np.minimum,
     "max": np.maximum,
     "neg": np.negative,
@@ -58,19 +71,29 @@ _NUMPY_RULES: dict[str, Callable[..., Any]] = {
     "not": np.invert,
     "select": np.where,
 }
-_BITWISE = ("and", "or", "xor", "not")
+_BITWISE = ("and", "or", "xor", "not", "shl", "shr")
 
 
 def broadcast_shape(shapes: Sequence[Shape]) -> Shape:
-    ranked = [shape for shape in shapes if shape]
+    """Only a size that is 1 when compiling broadcasts here; symbolic ones must turn out equal."""
+    ranked = list(dict.fromkeys(shape for shape in shapes if shape))
+    if len(ranked) < 2:
+        return ranked[0] if ranked else ()
     complaint = f"the shapes {' and '.join(str(list(shape)) for shape in ranked)} do not broadcast"
-    require(len(set(map(len, ranked))) <= 1, complaint)
-    choices = [set(sizes) - {1} for sizes in zip(*ranked, strict=True)]
-    require(all(len(sizes) <= 1 for sizes in choices), complaint)
-    return tuple([sizes.pop() if sizes else 1 for sizes in choices])
+    require(len(set(map(len, ranked))) == 1, complaint)
+    columns = zip(*ranked, strict=True)
+    return tuple([agreed_size([n for n in sizes if n != 1] or [1], complaint) for sizes in columns])
 
 
-def broadcast_read(tensor: te.Tensor, index: Sequence[Axis]) -> Expr:
+def agreed_size(sizes: Sequence[Dim], complaint: str) -> Dim:
+    """The simplest spelling among sizes that must be equal."""
+    simplest = min(sizes, key=lambda n: (not isinstance(n, int), not isinstance(n, Symbol)))
+    for size in sizes:
+        require_equal(size, simplest, complaint)
+    return simplest
+
+
+def broadcast_read(tensor: te.Tensor, index: Sequence[Expr]) -> Expr:
     return tensor[[0 if size == 1 else i for i, size in zip(index, tensor.shape, strict=False)]]
 
 
@@ -84,7 +107,7 @@ class Pointwise(Primitive):
         def element(*index: Axis) -> Expr:
             return self.element(*[broadcast_read(tensor, index) for tensor in inputs])
 
-        return te.compute(self.lowered_type(*inputs).shape, element, self.name)
+        return te.compute(broadcast_shape([each.shape for each in inputs]), element, self.name)
 
     def permuted(self, order: Order) -> Primitive:
         return self
@@ -104,7 +127,10 @@ class Elementwise(Pointwise):
         function, chooses = self.function, self.function == "select"
         require(not chooses or inputs[0].dtype == "bool", "a condition must be bool")
         dtype = require_one_dtype(*inputs[chooses:])
-        if dtypes.is_float(dtype):
+        if dtype not in dtypes.PLAIN:
+            defined = chooses or (dtype == "string" and function in ("eq", "ne"))
+            require(defined, f"{function} is not defined for {dtype}")
+        elif dtypes.is_float(dtype):
             require(function not in _BITWISE, f"{function} is not defined for {dtype}")
         else:
             on_bool = function in (*_BITWISE, *COMPARISONS, "min", "max", "select")
@@ -116,21 +142,8 @@ class Elementwise(Pointwise):
     def evaluate(self, *inputs: Array) -> Array:
         return np.asarray(_NUMPY_RULES[self.function](*inputs))
 
+    def fold_sizes(self, *inputs: Array) -> Value | None:
+        return fold_arithmetic(self.function, *inputs)
+
     def element(self, *operands: Expr) -> Expr:
         return call(self.function, *operands)
-
-
-@dataclass(frozen=True)
-class Cast(Pointwise):
-    """To its own type, it is a plain copy."""
-
-    dtype: str
-
-    def infer(self, *inputs: TensorType) -> TensorType:
-        return TensorType(inputs[0].shape, self.dtype)
-
-    def evaluate(self, *inputs: Array) -> Array:
-        return inputs[0].astype(self.dtype)
-
-    def element(self, *operands: Expr) -> Expr:
-        return operands[0].astype(self.dtype)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tensmith.core.dtypes import Array
 from tensmith.graph import Graph, Node, Op, TensorType, Value, origin
-from tensmith.ops.base import require
+from tensmith.ops.base import Primitive, require
 
 
 @dataclass(frozen=True)
@@ -39,19 +39,26 @@ class Fused(Op):
         return types, tuple(steps), tuple(map(operand, self.body.outputs))
 
 
-def fuse(nodes: Sequence[Node], outside: Callable[[Value], Value] = lambda value: value) -> Value:
+def fuse(
+    nodes: Sequence[Node], outside: Callable[[Value], Value] = lambda value: value
+) -> tuple[Value, ...]:
     """One node that does the work of `nodes`. `outside` maps the values that they read."""
     inner: dict[Value, Value] = {}
     parameters: dict[Value, Value] = {}
     for node in nodes:
         for value in node.inputs:
-            if value not in inner and (value.data is None or value.rank):
+            if value not in inner and not (_is_literal(value) and isinstance(node.op, Primitive)):
                 inner[value] = parameters[value] = Value(value.type)
         copies = node.rebuilt(inner.get(value, value) for value in node.inputs)
         inner.update(zip(node.outputs, copies, strict=True))
-    (last,) = nodes[-1].outputs
-    op = Fused(Graph(list(parameters.values()), [inner[last]]))
+    last = nodes[-1].outputs
+    op = Fused(Graph(list(parameters.values()), [inner[value] for value in last]))
     with origin(*[name for node in nodes for name in node.origin]):
-        (result,) = Node(op, [outside(value) for value in parameters], [last.type]).outputs
-    result.inherit_name(last)
-    return result
+        results = Node(op, list(map(outside, parameters)), [value.type for value in last]).outputs
+    for result, value in zip(results, last, strict=True):
+        result.inherit_name(value)
+    return results
+
+
+def _is_literal(value: Value) -> bool:
+    return value.data is not None and value.rank == 0 and value.dtype != "string"

@@ -1,16 +1,19 @@
 """Primitives that move elements without changing them."""
 
 import dataclasses
+import itertools
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
 from tensmith import te
-from tensmith.core import dtypes, symbolic
+from tensmith.core import symbolic
 from tensmith.core.dtypes import Array
+from tensmith.core.errors import NotConstantError
 from tensmith.core.symbolic import Dim, Shape
 from tensmith.graph import TensorType
+from tensmith.graph.requirements import require_at_least, require_equal
 from tensmith.ops.base import (
     Fusion,
     Order,
@@ -20,24 +23,31 @@ from tensmith.ops.base import (
     require,
     require_one_dtype,
 )
-from tensmith.ops.elementwise import broadcast_read, broadcast_shape
+from tensmith.ops.elementwise import agreed_size
+from tensmith.ops.sizes import Move
 from tensmith.te.algebra import ravel, unravel
-from tensmith.te.expr import Axis, Expr, ExprLike
+from tensmith.te.expr import Axis, Expr, ExprLike, Index
 
-Pads = tuple[tuple[int, int], ...]
 PadMode = Literal["constant", "edge", "reflect", "wrap"]
 
 
 def reshaped(tensor: te.Tensor, shape: Shape, name: str = "reshape") -> te.Tensor:
+    alike = itertools.takewhile(
+        lambda pair: pair[0] == pair[1], zip(shape, tensor.shape, strict=False)
+    )
+    kept = len(list(alike))  # leading axes that need no arithmetic
+
     def element(*index: Axis) -> Expr:
-        return tensor[unravel(ravel([axis.value for axis in index], shape), tensor.shape)]
+        position = ravel([axis.value for axis in index[kept:]], shape[kept:])
+        return tensor[(*index[:kept], *unravel(position, tensor.shape[kept:]))]
 
     return te.compute(shape, element, name)
 
 
 def static(shape: Shape) -> tuple[int, ...]:
     sizes = tuple([size for size in shape if isinstance(size, int)])
-    require(len(sizes) == len(shape), f"the shape {list(shape)} must be known when compiling")
+    if len(sizes) < len(shape):
+        raise NotConstantError(f"the sizes {list(shape)} must be known when compiling")
     return sizes
 
 
@@ -58,13 +68,13 @@ class Iota(Primitive):
 
 
 @dataclass(frozen=True)
-class Reshape(Primitive):
+class Reshape(Move):
     shape: Shape
 
     def infer(self, *inputs: TensorType) -> TensorType:
         result = TensorType(self.shape, inputs[0].dtype)
         complaint = f"cannot reshape {list(inputs[0].shape)} to {list(self.shape)}"
-        require(result.size == inputs[0].size, complaint)
+        require_equal(result.size, inputs[0].size, complaint)
         return result
 
     def evaluate(self, *inputs: Array) -> Array:
@@ -75,7 +85,7 @@ class Reshape(Primitive):
 
 
 @dataclass(frozen=True)
-class Transpose(Primitive):
+class Transpose(Move):
     order: Order
 
     def infer(self, *inputs: TensorType) -> TensorType:
@@ -96,28 +106,43 @@ class Transpose(Primitive):
 
 
 @dataclass(frozen=True)
-class Broadcast(Primitive):
+class Broadcast(Move):
+    """A symbolic size is repeated too, if it turns out to be 1."""
+
     shape: Shape
     fusion = Fusion.ELEMENTWISE
 
     def infer(self, *inputs: TensorType) -> TensorType:
         (x,) = inputs
         complaint = f"cannot broadcast {list(x.shape)} to {list(self.shape)}"
-        require(broadcast_shape([x.shape, self.shape]) == self.shape, complaint)
+        require(x.rank in (0, len(self.shape)), complaint)
+        for own, size in zip(x.shape, self.shape, strict=False):
+            require_equal((own - 1) * (own - size), 0, complaint)
         return TensorType(self.shape, x.dtype)
 
     def evaluate(self, *inputs: Array) -> Array:
         return np.broadcast_to(inputs[0], static(self.shape))
 
     def lower(self, *inputs: te.Tensor) -> te.Tensor:
-        return te.compute(self.shape, lambda *index: broadcast_read(inputs[0], index), self.name)
+        (x,) = inputs
+
+        def element(*index: Axis) -> Expr:
+            sizes = zip(index, x.shape, self.shape, strict=False)
+            places = [i if own == size else te.min(i, own - 1) for i, own, size in sizes]
+            if not x.ndim or x.shape[-1] in (1, self.shape[-1]):
+                return x[places]
+            # One test for the whole row keeps its reads contiguous.
+            repeated, whole = (x[(*places[:-1], last)] for last in (0, index[-1]))
+            return te.if_then_else(Index(x.shape[-1]) == 1, repeated, whole)
+
+        return te.compute(self.shape, element, self.name)
 
     def permuted(self, order: Order) -> Primitive:
         return Broadcast(permute(self.shape, order))
 
 
 @dataclass(frozen=True)
-class Slice(Primitive):
+class Slice(Move):
     """Along each axis, ``shape`` elements from ``starts``, ``steps`` apart."""
 
     starts: Shape
@@ -130,9 +155,10 @@ class Slice(Primitive):
         for start, step, count, size in zip(
             self.starts, self.steps, self.shape, x.shape, strict=True
         ):
-            for end in (start, start + (count - 1) * step):
-                outside = symbolic.highest(end) < 0 or symbolic.lowest(end - size) >= 0
-                require(count == 0 or not outside, f"a slice leaves the shape {list(x.shape)}")
+            first, last = (start, start + (count - 1) * step)[:: 1 if step > 0 else -1]
+            for room in (first, size - 1 - last) if (start, step, count) != (0, 1, size) else ():
+                complaint = f"an index or a slice is out of range for the shape {list(x.shape)}"
+                require_at_least(room * symbolic.minimum(count, 1), 0, complaint)
         return TensorType(self.shape, x.dtype)
 
     def evaluate(self, *inputs: Array) -> Array:
@@ -157,32 +183,44 @@ class Slice(Primitive):
 class Pad(Primitive):
     """Takes the tensor and a scalar, which only the ``constant`` mode uses."""
 
-    pads: Pads
+    pads: tuple[tuple[Dim, Dim], ...]
     mode: PadMode = "constant"
 
     def infer(self, *inputs: TensorType) -> TensorType:
         x, fill = inputs
         require(len(self.pads) == x.rank and fill.rank == 0, "pads do not match the tensor's rank")
         for pads, size in zip(self.pads, x.shape, strict=True):
-            require(min(pads) >= 0, "pads must not be negative")
-            fits = self.mode == "constant" or size != 0 or not any(pads)
-            require(fits, f"an empty axis cannot be padded in {self.mode} mode")
-        shape = tuple(size + sum(pads) for size, pads in zip(x.shape, self.pads, strict=True))
+            for amount in pads:
+                require_at_least(amount, 0, "pads must not be negative")
+            if self.mode != "constant":
+                complaint = f"an empty axis cannot be padded in {self.mode} mode"
+                require_at_least(size, symbolic.minimum(pads[0] + pads[1], 1), complaint)
+        shape = tuple(size + a + b for size, (a, b) in zip(x.shape, self.pads, strict=True))
         return TensorType(shape, require_one_dtype(x, fill))
 
     def evaluate(self, *inputs: Array) -> Array:
-        if self.mode == "constant":
-            return np.pad(inputs[0], self.pads, constant_values=inputs[1])
-        return np.pad(inputs[0], self.pads, self.mode)
+        (x, fill), pads = inputs, [static(pair) for pair in self.pads]
+        return (
+            np.pad(x, pads, constant_values=fill)
+            if self.mode == "constant"
+            else np.pad(x, pads, self.mode)
+        )
 
     def lower(self, *inputs: te.Tensor) -> te.Tensor:
         x, fill = inputs
+        padded = [axis for axis, pads in enumerate(self.pads) if any(pads)]
 
         def element(*index: Axis) -> Expr:
             places = [i - before for i, (before, _) in zip(index, self.pads, strict=True)]
             if self.mode == "constant":
-                return te.if_then_else(inside(places, x.shape), x[places], fill[()])
-            return x[[self._source(i, size) for i, size in zip(places, x.shape, strict=True)]]
+                within = inside([places[a] for a in padded], permute(x.shape, padded))
+                return te.if_then_else(within, x[places], fill[()])
+            return x[
+                [
+                    self._source(places[a], n) if a in padded else index[a]
+                    for a, n in enumerate(x.shape)
+                ]
+            ]
 
         return te.compute(self.lowered_type(*inputs).shape, element, self.name)
 
@@ -205,55 +243,25 @@ def inside(index: list[Expr], shape: Shape) -> Expr:
 
 
 @dataclass(frozen=True)
-class Concat(Primitive):
+class Concat(Move):
     """It has no kernel: each operand is written straight into its place in the result."""
 
     axis: int
     fusion = Fusion.OPAQUE
 
     def infer(self, *inputs: TensorType) -> TensorType:
-        axis, first = self.axis, inputs[0].shape
-        for each in inputs:
-            alike = each.shape[:axis] + each.shape[axis + 1 :] == first[:axis] + first[axis + 1 :]
-            complaint = f"cannot join {list(first)} and {list(each.shape)} along axis {axis}"
-            require(alike and len(first) == each.rank > axis, complaint)
+        axis, shapes = self.axis, list(dict.fromkeys(each.shape for each in inputs))
+        complaint = (
+            f"cannot join {' and '.join(str(list(each)) for each in shapes[:8])} along axis {axis}"
+        )
+        require(all(len(each) == len(shapes[0]) > axis for each in shapes), complaint)
         length = symbolic.weighted_sum((each.shape[axis], 1) for each in inputs)
-        return TensorType((*first[:axis], length, *first[axis + 1 :]), require_one_dtype(*inputs))
+        columns = enumerate(zip(*shapes, strict=True))
+        shape = [length if a == axis else agreed_size(sizes, complaint) for a, sizes in columns]
+        return TensorType(tuple(shape), require_one_dtype(*inputs))
 
     def evaluate(self, *inputs: Array) -> Array:
         return np.concatenate(inputs, self.axis)
 
     def permuted(self, order: Order) -> Primitive:
         return Concat(order.index(self.axis))
-
-
-@dataclass(frozen=True)
-class Gather(Primitive):
-    """NumPy's ``take``: negative indices count from the end, and others out of range are errors."""
-
-    axis: int
-
-    def infer(self, *inputs: TensorType) -> TensorType:
-        x, indices = inputs
-        require(indices.dtype in dtypes.SIGNED, f"indices must be integers, not {indices.dtype}")
-        return TensorType(
-            (*x.shape[: self.axis], *indices.shape, *x.shape[self.axis + 1 :]), x.dtype
-        )
-
-    def evaluate(self, *inputs: Array) -> Array:
-        x, indices = inputs
-        size = x.shape[self.axis]
-        within = (indices >= -size) & (indices < size)
-        require(within.all(), f"an index is out of range for an axis of size {size}")
-        return np.take(x, indices, self.axis)
-
-    def lower(self, *inputs: te.Tensor) -> te.Tensor:
-        x, indices = inputs
-        first, last = self.axis, self.axis + indices.ndim
-
-        def element(*index: Axis) -> Expr:
-            chosen = indices[index[first:last]].astype("int64")
-            chosen = chosen + (chosen < 0).astype("int64") * x.shape[first]
-            return x[(*index[:first], chosen, *index[last:])]
-
-        return te.compute(self.lowered_type(*inputs).shape, element, self.name)

@@ -7,15 +7,17 @@ from typing import TypeVar
 import numpy as np
 
 from tensmith import te
+from tensmith.core import dtypes
 from tensmith.core.dtypes import Array
 from tensmith.graph import TensorType
+from tensmith.graph.requirements import require_equal
 from tensmith.ops.base import Fusion, Primitive, require, require_one_dtype
 from tensmith.ops.elementwise import broadcast_shape
-from tensmith.ops.movement import inside
 from tensmith.ops.reduction import Sliding
 from tensmith.te.expr import Axis, Expr, ExprLike
 
 T = TypeVar("T")
+_NUMBERS = (*dtypes.FLOATS, *dtypes.SIGNED, *dtypes.UNSIGNED)
 
 
 def arranged(batch: T, channel: T, spatial: Sequence[T], channels_last: bool) -> tuple[T, ...]:
@@ -45,8 +47,9 @@ class MatMul(Primitive):
 
     def infer(self, *inputs: TensorType) -> TensorType:
         a, b = inputs
-        fits = a.rank >= 2 and b.rank in (2, a.rank) and a.shape[-1] == b.shape[-2]
-        require(fits and a.dtype != "bool", f"cannot multiply the matrices {a} and {b}")
+        complaint = f"cannot multiply the matrices {a} and {b}"
+        require(a.rank >= 2 and b.rank in (2, a.rank) and a.dtype in _NUMBERS, complaint)
+        require_equal(a.shape[-1], b.shape[-2], complaint)
         batch = broadcast_shape([a.shape[:-2], b.shape[:-2]])
         return TensorType((*batch, a.shape[-2], b.shape[-1]), require_one_dtype(a, b))
 
@@ -78,15 +81,17 @@ class Conv(Primitive):
 
     def infer(self, *inputs: TensorType) -> TensorType:
         x, weight = inputs
-        fits = x.rank == weight.rank >= 3 and x.dtype != "bool"
+        fits = x.rank == weight.rank >= 3 and x.dtype in _NUMBERS
         require(fits, f"cannot convolve an input of {x} with weights of {weight}")
         batch, channels, spatial = parts(x.shape, self.data_channels_last)
         filters, depth, window = parts(weight.shape, False)
-        require(
-            self.groups > 0 and channels == depth * self.groups and filters % self.groups == 0,
+        complaint = (
             f"an input of {channels} channels does not match weights of {list(weight.shape)} "
-            f"in {self.groups} group(s)",
+            f"in {self.groups} group(s)"
         )
+        require(self.groups > 0, complaint)
+        require_equal(channels, depth * self.groups, complaint)
+        require_equal(filters % self.groups, 0, complaint)
         spatial = self.sliding.result_shape(spatial, window)
         shape = arranged(batch, filters, spatial, self.result_channels_last)
         return TensorType(shape, require_one_dtype(x, weight))
@@ -113,7 +118,7 @@ class Conv(Primitive):
             batch, out, position = parts(index, self.result_channels_last)
             channel = out // (filters // self.groups or 1) * depth + c
             places = self.sliding.places(position, taps)
-            within = inside(places, parts(x.shape, self.data_channels_last)[2])
+            within = self.sliding.within(places, parts(x.shape, self.data_channels_last)[2])
             pixel = x[arranged(batch, channel, places, self.data_channels_last)]
             return te.sum(te.if_then_else(within, pixel, 0) * weight[(out, c, *taps)], [c, *taps])
 

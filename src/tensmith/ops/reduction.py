@@ -10,17 +10,21 @@ from tensmith import te
 from tensmith.core import dtypes, symbolic
 from tensmith.core.dtypes import Array
 from tensmith.core.symbolic import Dim, Shape
-from tensmith.graph import TensorType
-from tensmith.ops.base import Fusion, Order, Primitive, permute, require
-from tensmith.ops.movement import Pads, inside
+from tensmith.graph import TensorType, Value
+from tensmith.graph.requirements import require_at_least
+from tensmith.ops.base import Fusion, Order, Primitive, permute, require, require_plain
+from tensmith.ops.movement import inside
+from tensmith.ops.sizes import sizes_tensor
 from tensmith.te.algebra import unravel
 from tensmith.te.expr import Axis, Expr, ExprLike
 from tensmith.te.functions import reduce
 
+Pads = tuple[tuple[int, int], ...]
 _UFUNCS = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
 def _require_defined(kind: str, dtype: str) -> None:
+    require_plain(dtype, kind)
     require(dtype != "bool" or kind in ("max", "min"), f"{kind} is not defined for bool")
 
 
@@ -43,6 +47,12 @@ class Reduce(Primitive):
         return np.asarray(
             _UFUNCS[self.kind].reduce(x, self.axes, x.dtype, keepdims=True, initial=start)
         )
+
+    def fold_sizes(self, *inputs: Array) -> Value | None:
+        if self.kind != "prod" or inputs[0].ndim != 1:
+            return None
+        counts = all(symbolic.highest(size) >= 0 for size in inputs[0])
+        return sizes_tensor([symbolic.product(inputs[0])]) if counts else None
 
     def lower(self, *inputs: te.Tensor) -> te.Tensor:
         (x,) = inputs
@@ -87,10 +97,11 @@ class Sliding:
         result = []
         for axis, size in enumerate(shape):
             room = size + sum(self.pads[axis]) - (window[axis] - 1) * self.dilations[axis] - 1
-            fits = symbolic.highest(room) >= 0 or (size == 0 and window[axis] == 1)
-            require(
-                fits, f"a {list(window)} window does not fit in a padded input of {list(shape)}"
-            )
+            if window[axis] != 1:
+                complaint = (
+                    f"a {list(window)} window does not fit in a padded input of {list(shape)}"
+                )
+                require_at_least(room, 0, complaint)
             result.append(room // self.strides[axis] + 1)
         return tuple(result)
 
@@ -98,6 +109,11 @@ class Sliding:
         """Where tap `taps` of the window for result `index` lies in the unpadded input."""
         moves = zip(index, taps, self.strides, self.dilations, self.pads, strict=True)
         return [tap * dilation + i * stride - pads[0] for i, tap, stride, dilation, pads in moves]
+
+    def within(self, places: Sequence[Expr], shape: Shape) -> Expr:
+        """Whether `places`, along the first axes, are not in the padding."""
+        padded = [axis for axis in range(len(places)) if any(self.pads[axis])]
+        return inside([places[axis] for axis in padded], permute(shape, padded))
 
     def views(
         self, x: Array, window: Sequence[int], fill: dtypes.Scalar
@@ -145,7 +161,7 @@ class WindowReduce(Primitive):
 
         def element(*index: Axis) -> Expr:
             places = self.sliding.places(index, taps)
-            return reduce(self.kind, x[places], taps, where=inside(places, x.shape))
+            return reduce(self.kind, x[places], taps, where=self.sliding.within(places, x.shape))
 
         return te.compute(self.lowered_type(x).shape, element, f"window_{self.kind}")
 

@@ -1,13 +1,17 @@
 """Shape operators as front ends see them. One that changes nothing makes no node."""
 
-from collections.abc import Sequence
+import itertools
+import math
+from collections.abc import Iterable, Sequence
 
 from tensmith.core import dtypes, symbolic
-from tensmith.core.symbolic import Dim
+from tensmith.core.symbolic import Dim, Shape
 from tensmith.graph import Value, constant
+from tensmith.graph.requirements import require_equal
 from tensmith.ops.base import normal_axes, normal_axis, permute, require
 from tensmith.ops.elementwise import broadcast_shape
-from tensmith.ops.movement import Broadcast, Concat, Gather, Pad, PadMode, Reshape, Slice, Transpose
+from tensmith.ops.indexing import Gather
+from tensmith.ops.movement import Broadcast, Concat, Iota, Pad, PadMode, Reshape, Slice, Transpose
 
 
 def reshape(x: Value, shape: Sequence[Dim]) -> Value:
@@ -16,7 +20,8 @@ def reshape(x: Value, shape: Sequence[Dim]) -> Value:
     complaint = f"cannot reshape {list(x.shape)} to {sizes}"
     if -1 in sizes:
         known = symbolic.product(size for size in sizes if size != -1)
-        require(sizes.count(-1) == 1 and known != 0 and x.type.size % known == 0, complaint)
+        require(sizes.count(-1) == 1 and known != 0, complaint)
+        require(symbolic.lowest(x.type.size % known) <= 0, complaint)
         sizes[sizes.index(-1)] = x.type.size // known
     return x if tuple(sizes) == x.shape else Reshape(tuple(sizes))(x)
 
@@ -28,7 +33,7 @@ def with_rank(x: Value, rank: int) -> Value:
 def squeeze(x: Value, axes: Sequence[int]) -> Value:
     dropped = normal_axes(axes, x.rank)
     require(
-        all(x.shape[a] == 1 for a in dropped),
+        all(_may_be_one(x.shape[a]) for a in dropped),
         f"the axes {list(axes)} of {x.type} are not of size 1",
     )
     return reshape(x, [size for axis, size in enumerate(x.shape) if axis not in dropped])
@@ -52,11 +57,68 @@ def transpose(x: Value, order: Sequence[int]) -> Value:
     return reshape(x, permute(x.shape, order)) if moved == sorted(moved) else op(x)
 
 
+def move_axis(x: Value, source: int, destination: int) -> Value:
+    order = list(range(x.rank))
+    moved = order.pop(normal_axis(source, x.rank))
+    order.insert(normal_axis(destination, x.rank), moved)
+    return transpose(x, order)
+
+
+def along(vector: Value, axis: int, rank: int) -> Value:
+    """A vector, shaped to broadcast along one axis of a tensor."""
+    return reshape(vector, [vector.type.size if a == axis % rank else 1 for a in range(rank)])
+
+
+def iota(size: Dim, axis: int = 0, rank: int = 1) -> Value:
+    return along(Iota(size)(), axis, rank)
+
+
+def common_shape(shapes: Sequence[Shape]) -> Shape:
+    """What shapes of one rank broadcast to, where any symbolic size may turn out to be 1."""
+    result: list[Dim] = []
+    for column in zip(*[shape for shape in shapes if shape], strict=True):
+        sizes = [size for size in column if size != 1]
+        firm = sorted(filter(lambda n: not _may_be_one(n), sizes), key=symbolic.sort_key)
+        free = [size for size in sizes if not any(_is_capped(size, other) for other in sizes)]
+        result.append(firm[0] if firm else symbolic.broadcast(*free))
+    return tuple(result)
+
+
+def stretched(x: Value, shape: Shape) -> Value:
+    """`x` with those of its first axes repeated that are symbolic, and may be 1, up to `shape`."""
+    sizes = list(x.shape)
+    for axis, (own, size) in enumerate(zip(x.shape, shape, strict=False)):
+        if own not in (1, size) and _may_be_one(own) and not _is_capped(own, size):
+            sizes[axis] = size
+    return x if tuple(sizes) == x.shape else Broadcast(tuple(sizes))(x)
+
+
+def _may_be_one(size: Dim) -> bool:
+    if isinstance(size, int):
+        return size == 1
+    step = math.gcd(*[weight for _, weight in size.terms])
+    return size.lo <= 1 <= size.hi and (1 - size.const) % step == 0
+
+
+def _is_capped(size: Dim, other: Dim) -> bool:
+    """Whether `size` is like ``min(other, 512)``, which broadcasts with `other` only if equal."""
+    choices = set(symbolic.choices_of_minimum(size))
+    return (
+        size != other
+        and other in choices
+        and all(symbolic.lowest(n) > 1 for n in choices - {other})
+    )
+
+
 def expand(x: Value, shape: Sequence[Dim]) -> Value:
     """Broadcast `x` and `shape` against each other."""
     rank = max(x.rank, len(shape))
-    x = with_rank(x, rank) if x.rank else x
-    result = broadcast_shape([x.shape, (1,) * (rank - len(shape)) + tuple(shape)])
+    x, wanted = with_rank(x, rank) if x.rank else x, (1,) * (rank - len(shape)) + tuple(shape)
+    if symbolic.symbols_in((x.shape, wanted)):
+        result = common_shape([x.shape, wanted])
+        broadcast_shape([result, tuple(n if isinstance(n, int) else 1 for n in wanted)])
+    else:
+        result = broadcast_shape([x.shape, wanted])
     return x if result == x.shape else Broadcast(result)(x)
 
 
@@ -71,8 +133,42 @@ def concat(values: Sequence[Value], axis: int) -> Value:
     return filled[0] if len(filled) == 1 else op(*filled)
 
 
+def stack(values: Sequence[Value], axis: int = 0) -> Value:
+    return concat([unsqueeze(value, [axis]) for value in values], axis)
+
+
 def take(x: Value, indices: Value, axis: int) -> Value:
-    return Gather(normal_axis(axis, x.rank))(x, indices)
+    axis, known = normal_axis(axis, x.rank), indices.elements
+    if known is not None and known.size == 1 and indices.dtype in dtypes.SIGNED:
+        index, size = known.item(), x.shape[axis]
+        start = index + size if symbolic.highest(index) < 0 else index
+        if symbolic.highest(start) >= 0 and symbolic.lowest(start - size) < 0:
+            return reshape(cut(x, axis, start, 1), Gather(axis).infer(x.type, indices.type).shape)
+    return Gather(axis)(x, indices)
+
+
+def cut(x: Value, axis: int, start: Dim, count: Dim) -> Value:
+    return strided(x, {axis % x.rank: (start, 1, count)})
+
+
+def pick(x: Value, axis: int, index: Dim) -> Value:
+    return squeeze(cut(x, axis, index, 1), [axis])
+
+
+def split(x: Value, axis: int, lengths: Sequence[Dim]) -> list[Value]:
+    complaint = f"cannot split an axis of {x.shape[axis]} into parts of {list(lengths)}"
+    total = symbolic.weighted_sum((length, 1) for length in lengths)
+    require(all(symbolic.highest(length) >= 0 for length in lengths), complaint)
+    require_equal(total, x.shape[axis], complaint)
+    x = reshape(x, [total if a == axis % x.rank else size for a, size in enumerate(x.shape)])
+    starts: Iterable[Dim] = itertools.accumulate([0, *lengths])
+    return [cut(x, axis, start, length) for start, length in zip(starts, lengths, strict=False)]
+
+
+def flip(x: Value, axes: Sequence[int]) -> Value:
+    return strided(
+        x, {a: (x.shape[a] - 1, -1, x.shape[a]) for a in axes if x.shape[a] not in (0, 1)}
+    )
 
 
 def strided(x: Value, ranges: dict[int, tuple[Dim, int, Dim]]) -> Value:
@@ -84,18 +180,28 @@ def strided(x: Value, ranges: dict[int, tuple[Dim, int, Dim]]) -> Value:
 
 
 def pad(
-    x: Value, pads: Sequence[tuple[int, int]], fill: Value | None = None, mode: PadMode = "constant"
+    x: Value,
+    pads: Sequence[tuple[Dim, Dim]],
+    fill: Value | None = None,
+    mode: PadMode = "constant",
+    crops: Sequence[tuple[Dim, Dim]] = (),
 ) -> Value:
-    """A negative amount crops. Modes that repeat the tensor repeat what is left of it."""
+    """Modes that repeat the tensor repeat what `crops` leave of it."""
     require(len(pads) == x.rank, f"{2 * len(pads)} pads do not match a tensor of rank {x.rank}")
-    added = tuple((max(before, 0), max(after, 0)) for before, after in pads)
-    crops = [(max(-before, 0), max(-after, 0)) for before, after in pads]
 
     def cropped(x: Value) -> Value:
-        return strided(x, {a: (crop[0], 1, x.shape[a] - sum(crop)) for a, crop in enumerate(crops)})
+        return strided(x, {a: (n, 1, x.shape[a] - n - m) for a, (n, m) in enumerate(crops)})
 
     def padded(x: Value) -> Value:
-        value = constant(0, x.dtype) if fill is None else reshape(fill, ())
-        return Pad(added, mode)(x, value) if any(map(any, added)) else x
+        zero = constant("" if x.dtype == "string" else 0, x.dtype)
+        value = zero if fill is None else reshape(fill, ())
+        return Pad(tuple(pads), mode)(x, value) if any(map(any, pads)) else x
 
     return cropped(padded(x)) if mode == "constant" else padded(cropped(x))
+
+
+def fit(x: Value, axis: int, size: Dim, start: Dim = 0) -> Value:
+    """`size` elements from `start` on along an axis, with zeros wherever `x` has none."""
+    before, after = symbolic.maximum(-start, 0), symbolic.maximum(start + size - x.shape[axis], 0)
+    pads = [(before, after) if a == axis % x.rank else (0, 0) for a in range(x.rank)]
+    return cut(pad(x, pads), axis, start + before, size)

@@ -1,10 +1,17 @@
 """Graph passes. Each can be called alone, as ``FoldConstant()(graph)``. See ``docs/passes.md``."""
 
 from tensmith.passes.alter_op_layout import AlterOpLayout
+from tensmith.passes.canonicalize_cast import CanonicalizeCast
 from tensmith.passes.canonicalize_ops import CanonicalizeOps
+from tensmith.passes.combine_parallel import (
+    CombineParallelBatchMatmul,
+    CombineParallelConv2D,
+    CombineParallelDense,
+)
 from tensmith.passes.convert_layout import ConvertLayout
 from tensmith.passes.dead_code import DeadCodeElimination
 from tensmith.passes.eliminate_common_subexpr import EliminateCommonSubexpr
+from tensmith.passes.fast_math import FastMath
 from tensmith.passes.fold_constant import FoldConstant
 from tensmith.passes.fold_scale_axis import FoldScaleAxis
 from tensmith.passes.fuse_ops import FuseOps
@@ -14,10 +21,15 @@ from tensmith.passes.winograd import Winograd
 
 __all__ = [
     "AlterOpLayout",
+    "CanonicalizeCast",
     "CanonicalizeOps",
+    "CombineParallelBatchMatmul",
+    "CombineParallelConv2D",
+    "CombineParallelDense",
     "ConvertLayout",
     "DeadCodeElimination",
     "EliminateCommonSubexpr",
+    "FastMath",
     "FoldConstant",
     "FoldScaleAxis",
     "FuseOps",

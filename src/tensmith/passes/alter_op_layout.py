@@ -3,17 +3,23 @@
     conv(x, const[64, 3, 7, 7])    ->    tiled_conv(x, const[1, 4, 7, 7, 3, 16], tile=6x16)
 
 Packing is made of ordinary nodes. Those on constant weights are evaluated here, at every level;
-weights that are fed at run time are packed at run time.
+weights that are fed at run time are packed at run time. A matrix product also takes over the
+transposes of its data and its result that leave rows whole, as those around attention do.
 """
 
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
+from typing import Any, TypeGuard
 
+from tensmith.core import symbolic
 from tensmith.core.target import Target, TargetLike
-from tensmith.graph import Graph, Node, Op, TensorType, Value, constant
+from tensmith.graph import Graph, Node, Op, TensorType, Value, constant, origin
 from tensmith.graph.graph import constant_value
+from tensmith.kernels.cpu.matmul import TiledMatmul, depth_block
 from tensmith.kernels.cpu.selection import has_templates, select_template
 from tensmith.kernels.template import Template
+from tensmith.ops import arithmetic, shapes
+from tensmith.ops.movement import Transpose
 from tensmith.ops.products import Conv, MatMul
 from tensmith.passes.base import Pass
 
@@ -31,26 +37,55 @@ class AlterOpLayout(Pass[Graph]):
 def use_templates(
     graph: Graph, target: Target, choose: Chooser = select_template, prepack: bool = True
 ) -> Graph:
-    variable = set(graph.inputs)
+    variable, uses = graph.variable_values(), graph.use_counts()
     packed: dict[tuple[Value, Op], Value] = {}
 
-    def alter(node: Node, inputs: list[Value]) -> Value | None:
-        if not variable.isdisjoint(node.inputs):
-            variable.update(node.outputs)
-        if not isinstance(node.op, Conv | MatMul):
-            return None
-        data, weight = inputs
-        if not has_templates(node.op, data.type, weight.type):
-            return None
-        template = choose(node.op, data.type, weight.type, target)
+    def multiply(op: Conv | MatMul, data: Value, weight: Value, is_constant: bool) -> Value:
+        template = None
+        if has_templates(op, data.type, weight.type, is_constant):
+            template = choose(op, data.type, weight.type, target)
         if template is None:
-            return None
+            return op(data, weight)
         if (weight, template) not in packed:
             value = template.pack(weight)
-            if prepack and node.inputs[1] not in variable:
+            if prepack and is_constant:
                 value = constant(constant_value(value))  # type: ignore[arg-type]
                 value.name = weight.name
             packed[weight, template] = value
-        return template(data, packed[weight, template])
+        weight = packed[weight, template]
+        if isinstance(template, TiledMatmul) and _keeps_rows(data.op):
+            template, data = replace(template, data_order=data.op.order), data.operands[0]
+        return template(data, weight)
+
+    def alter(node: Node, inputs: list[Value]) -> Value | None:
+        op = node.op
+        if isinstance(op, Conv | MatMul):
+            (data, weight), is_constant = inputs, node.inputs[1] not in variable
+            if isinstance(op, MatMul) and (block := depth_block(data.type, weight.type, target)):
+                data, weight = _cut_depth(data, weight, block)
+                partial = multiply(op, data, weight, is_constant)
+                return shapes.reshape(arithmetic.reduce("sum", partial, [0]), node.outputs[0].shape)
+            return multiply(op, data, weight, is_constant)
+        if _keeps_rows(op) and uses[node.inputs[0]] == 1 and (product := inputs[0].node):
+            template = product.op
+            if (
+                isinstance(template, TiledMatmul)
+                and template.is_batched
+                and not template.result_order
+            ):
+                with origin(*product.origin, *node.origin):
+                    return replace(template, result_order=op.order)(*product.inputs)
+        return None
 
     return graph.rewrite(alter)
+
+
+def _keeps_rows(op: Op | None) -> TypeGuard[Transpose]:
+    return isinstance(op, Transpose) and op.order[-1] == len(op.order) - 1
+
+
+def _cut_depth(data: Value, weight: Value, block: int) -> tuple[Value, Value]:
+    """The operands of one product for each block of the depth."""
+    blocks, rows = weight.shape[0] // block, symbolic.product(data.shape[:-1])
+    data = shapes.transpose(shapes.reshape(data, (rows, blocks, block)), (1, 0, 2))
+    return data, shapes.reshape(weight, (blocks, block, weight.shape[1]))

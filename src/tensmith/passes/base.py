@@ -5,6 +5,7 @@ from typing import Generic, TypeVar
 from tensmith.core.errors import OptionError
 from tensmith.core.options import PASS_LEVELS, PassContext, PassInfo
 from tensmith.graph import Graph
+from tensmith.graph.regions import map_regions
 
 Result = TypeVar("Result")
 
@@ -24,6 +25,10 @@ class Pass(Generic[Result]):
     def run(self, graph: Graph) -> Result:
         raise NotImplementedError
 
+    def run_everywhere(self, graph: Graph) -> Result:
+        """A pass that rewrites graphs also rewrites those of branches and loops."""
+        return map_regions(graph, self.run)  # type: ignore[arg-type, return-value]
+
     def __call__(self, graph: Graph) -> Result:
         if not isinstance(graph, Graph):
             given = type(graph).__name__
@@ -31,7 +36,7 @@ class Pass(Generic[Result]):
         trace = PassContext.current().trace
         if trace:
             trace(graph, self.info, True)
-        result = self.run(graph)
+        result = self.run_everywhere(graph)
         if trace:
             trace(result if isinstance(result, Graph) else graph, self.info, False)
         return result

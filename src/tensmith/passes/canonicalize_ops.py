@@ -4,6 +4,7 @@ reshape(reshape(x))          ->    reshape(x)
 transpose(transpose(x))      ->    transpose(x), or x
 concat(concat(a, b), c)      ->    concat(a, b, c)
 conv(pad(x, 0), w)           ->    conv(x, w) with wider pads; likewise for pooling
+mul(transpose(x), scalar)    ->    transpose(mul(x, scalar)); likewise for reshapes
 sub(x, const)                ->    add(x, -const)
 """
 
@@ -14,7 +15,7 @@ from tensmith.graph import Graph, Node, Value, constant
 from tensmith.ops import arithmetic, shapes
 from tensmith.ops.base import permute
 from tensmith.ops.elementwise import Elementwise
-from tensmith.ops.movement import Concat, Pad, Reshape, Transpose
+from tensmith.ops.movement import Concat, Pad, Reshape, Transpose, static
 from tensmith.ops.products import Conv, parts
 from tensmith.ops.reduction import WindowReduce
 from tensmith.passes.base import Pass
@@ -22,6 +23,7 @@ from tensmith.passes.base import Pass
 
 class CanonicalizeOps(Pass[Graph]):
     def run(self, graph: Graph) -> Graph:
+        graph = _scale_before_moving(graph)
         uses = graph.use_counts()
 
         def canonical(node: Node, inputs: list[Value]) -> Value | None:
@@ -45,6 +47,27 @@ class CanonicalizeOps(Pass[Graph]):
         return graph.rewrite(canonical)
 
 
+def _scale_before_moving(graph: Graph) -> Graph:
+    """There a scale can join its producer, and the moves can join their reader."""
+    uses = graph.use_counts()
+
+    def hoisted(node: Node, inputs: list[Value]) -> Value | None:
+        if node.op not in (Elementwise("mul"), Elementwise("div")):
+            return None
+        old, (x, scale), moves = node.inputs[0], inputs, []
+        if scale.data is None or scale.data.size != 1 or x.shape != node.outputs[0].shape:
+            return None
+        while isinstance(x.op, Reshape | Transpose) and x.op == old.op and uses[old] == 1:
+            moves.append(x.op)
+            old, x = old.operands[0], x.operands[0]
+        x = node.op(x, shapes.reshape(scale, ()))
+        for move in reversed(moves):
+            x = move(x)
+        return x
+
+    return graph.rewrite(hoisted)
+
+
 def _merge_moves(op: Reshape | Transpose, x: Value) -> Value | None:
     if isinstance(op, Reshape) and isinstance(x.op, Reshape):
         return shapes.reshape(x.operands[0], op.shape)
@@ -55,9 +78,10 @@ def _merge_moves(op: Reshape | Transpose, x: Value) -> Value | None:
 
 def _absorb_padding(op: Conv | WindowReduce, x: Value, *others: Value) -> Value | None:
     """Only padding with the value that the operator itself would pad with can be absorbed."""
-    if not isinstance(x.op, Pad) or x.op.mode != "constant":
+    if not isinstance(x.op, Pad) or x.op.mode != "constant" or x.op.symbols:
         return None
-    (source, fill), extra = x.operands, x.op.pads
+    source, fill = x.operands
+    extra = tuple(static(pair) for pair in x.op.pads)
     neutral = 0 if isinstance(op, Conv) else dtypes.reduction_identity(op.kind, x.dtype)
     if fill.data is None or fill.data != neutral:
         return None

@@ -24,7 +24,7 @@ class ConvertLayout(Pass[Graph]):
         for node in graph.nodes:
             with origin(*node.origin):
                 converter.convert(node)
-        return graph.with_outputs([converter.in_order(value, None) for value in graph.outputs])
+        return graph.with_roots([converter.in_order(value, None) for value in graph.roots])
 
 
 @dataclass(frozen=True)

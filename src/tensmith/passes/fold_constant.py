@@ -18,7 +18,7 @@ class FoldConstant(Pass[Graph]):
 
 def _fold(node: Node, inputs: list[Value]) -> list[Value] | None:
     arrays = [value.data for value in inputs if value.data is not None]
-    if len(arrays) < len(inputs):
+    if len(arrays) < len(inputs) or not node.op.foldable:
         return None
     size = sum(symbolic.highest(value.type.size) for value in node.outputs)
     if size > sum(array.size for array in arrays) + _MAX_GROWTH:

@@ -76,14 +76,12 @@ class _Folder:
 
     def __init__(self, graph: Graph) -> None:
         self._uses = graph.use_counts()
-        self._variable = set(graph.inputs)
+        self._variable = graph.variable_values()
         self._layers: dict[Value, _Layer] = {}
         self._scalings: dict[Value, tuple[Value, Value, tuple[str, ...]]] = {}
 
     def fold(self, node: Node, inputs: list[Value]) -> Value | None:
         variable = [value in self._variable for value in node.inputs]
-        if any(variable):
-            self._variable.update(node.outputs)
         result = node.outputs[0]
         if not dtypes.is_float(result.dtype) or result.type.size == 0:
             return None

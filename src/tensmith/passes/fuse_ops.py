@@ -1,23 +1,31 @@
 """Groups nodes into kernels, so that values between them never reach memory.
 
-    a = conv(x, w); b = add(a, bias); max(b, 0)    ->    fused(x, w, bias)
+    a = conv(x, w); b = add(a, bias); max(b, 0)          ->    fused(x, w, bias)
+    e = exp(sub(x, max(x))); div(e, sum(e))              ->    fused(x)
 
 Going from the outputs back, a node joins a group when every one of its readers is in that group
 and nothing would be computed twice. A group holds at most one node that reduces, its anchor;
 all that follows the anchor is elementwise, so it can be done on the anchor's register tile.
+
+Or it holds any number of statistics: reductions of its own rows that are broadcast back over
+them. That makes one kernel of softmax and every normalisation, however they are spelled.
 """
 
 from collections import defaultdict
 from dataclasses import dataclass, field
 
 from tensmith.core.options import MAX_FUSED_OPERATORS, PassContext
+from tensmith.core.symbolic import Shape
 from tensmith.graph import Graph, Node, Value
-from tensmith.ops.base import Fusion, Primitive
+from tensmith.ops.base import Fusion
 from tensmith.ops.fused import fuse
-from tensmith.ops.movement import Gather, Reshape
+from tensmith.ops.indexing import Gather, GatherAt
+from tensmith.ops.movement import Reshape
+from tensmith.ops.reduction import Reduce
 from tensmith.passes.base import Pass
 
 _ANCHORS = (Fusion.REDUCTION, Fusion.WINDOW)
+_Rows = tuple[Shape, tuple[int, ...]]  # a shape, and the axes of it that are reduced
 
 
 class FuseOps(Pass[Graph]):
@@ -30,6 +38,7 @@ class FuseOps(Pass[Graph]):
 class _Group:
     nodes: list[Node] = field(default_factory=list)  # last first
     has_anchor: bool = False
+    rows: _Rows | None = None
 
 
 @dataclass(frozen=True)
@@ -38,11 +47,12 @@ class _Place:
 
     group: _Group
     behind: Node | None = None
+    per_row: bool = False
 
 
 def group_nodes(graph: Graph, limit: int) -> Graph:
-    """Every primitive ends up in a `Fused` node, but for those that are only addresses."""
-    groups = _find_groups(graph, limit)
+    """Every operator with a kernel ends up in a `Fused` node."""
+    groups = _Grouper(graph, limit).groups
     new: dict[Value, Value] = {}
 
     def renamed(value: Value) -> Value:
@@ -51,63 +61,95 @@ def group_nodes(graph: Graph, limit: int) -> Graph:
     inside = {node for group in groups.values() for node in group.nodes[1:]}
     for node in graph.nodes:
         if node in groups:
-            new[node.outputs[0]] = fuse(groups[node].nodes[::-1], renamed)
+            new.update(zip(node.outputs, fuse(groups[node].nodes[::-1], renamed), strict=True))
         elif node not in inside:
             new.update(zip(node.outputs, node.rebuilt(map(renamed, node.inputs)), strict=True))
-    return graph.with_outputs([renamed(value) for value in graph.outputs])
+    return graph.with_roots([renamed(value) for value in graph.roots])
 
 
-def _find_groups(graph: Graph, limit: int) -> dict[Node, _Group]:
-    epilogues = _epilogues(graph)
-    reads: dict[Value, set[_Place | None]] = defaultdict(set)  # None: it must be in memory
-    for value in graph.outputs:
-        reads[value].add(None)
-    groups: dict[Node, _Group] = {}
-    for node in reversed(graph.nodes):
-        fusion, places = _fusion(node), reads[node.outputs[0]]
-        place = next(iter(places)) if len(places) == 1 else None
-        if place is not None and not _may_join(node, place, node in epilogues, limit):
-            place = None
-        if place is None and fusion is not Fusion.OPAQUE and not isinstance(node.op, Reshape):
-            place = _Place(groups.setdefault(node, _Group()))
-        if place is not None:
-            place.group.nodes.append(node)
-            place.group.has_anchor |= fusion in _ANCHORS
-        for value in node.inputs:
-            reads[value].add(None if place is None else _place_of_input(node, value, place))
-    return groups
+class _Grouper:
+    def __init__(self, graph: Graph, limit: int) -> None:
+        self.groups: dict[Node, _Group] = {}
+        self._limit = limit
+        self._statistics: dict[Value, _Rows] = {}
+        self._epilogues: set[Node] = set()  # elementwise nodes that can run on an anchor's result
+        self._normalising: set[Node] = set()  # those that read statistics, or follow one that does
+        for node in graph.nodes:
+            self._classify(node)
+        reads: dict[Value, set[_Place | None]] = defaultdict(set)  # None: it must be in memory
+        for value in graph.roots:
+            reads[value].add(None)
+        for node in reversed(graph.nodes):
+            place = self._place(node, reads[node.outputs[0]])
+            for value in node.inputs:
+                reads[value].add(place and self._place_of_input(node, value, place))
 
+    def _classify(self, node: Node) -> None:
+        result = node.outputs[0]
+        if isinstance(node.op, Reduce):
+            self._statistics[result] = node.inputs[0].shape, node.op.axes
+        if _fusion(node) is not Fusion.ELEMENTWISE:
+            return
+        whole = [value for value in node.inputs if value.shape == result.shape]
+        if kinds := {self._statistics[value] for value in whole if value in self._statistics}:
+            self._statistics[result] = min(kinds, key=repr)
+        sources = [value.node for value in whole if value.node]
+        if self._normalising.intersection(sources) or any(
+            self._rows_read(node, v) for v in node.inputs
+        ):
+            self._normalising.add(node)
+        elif any(each in self._epilogues or _fusion(each) in _ANCHORS for each in sources):
+            self._epilogues.add(node)
 
-def _may_join(node: Node, place: _Place, is_epilogue: bool, limit: int) -> bool:
-    fusion = _fusion(node)
-    if fusion is Fusion.OPAQUE or len(place.group.nodes) >= limit:
-        return False
-    if fusion in _ANCHORS:
-        return place.behind is None and not place.group.has_anchor
-    # An epilogue is free where it is, and would strand its anchor if it moved behind a reader.
-    return place.behind is None or not is_epilogue
+    def _rows_read(self, node: Node, value: Value) -> _Rows | None:
+        rows = self._statistics.get(value)
+        return rows if rows and rows[0] == node.outputs[0].shape != value.shape else None
 
+    def _place(self, node: Node, readers: set[_Place | None]) -> _Place | None:
+        fusion = _fusion(node)
+        place = next(iter(readers)) if len(readers) == 1 else None
+        if place is None or not self._may_join(node, place):
+            if fusion is Fusion.OPAQUE or isinstance(node.op, Reshape):
+                return None
+            place = _Place(self.groups.setdefault(node, _Group()))
+        place.group.nodes.append(node)
+        place.group.has_anchor |= fusion in _ANCHORS and not place.per_row
+        return place
 
-def _place_of_input(node: Node, value: Value, place: _Place) -> _Place | None:
-    fusion = _fusion(node)
-    if fusion is Fusion.ELEMENTWISE:
-        return place if value.shape == node.outputs[0].shape else None
-    if fusion is Fusion.WINDOW or isinstance(node.op, Gather):
-        return None
-    return _Place(place.group, node)
+    def _may_join(self, node: Node, place: _Place) -> bool:
+        fusion, group = _fusion(node), place.group
+        if fusion in (Fusion.OPAQUE, Fusion.PROCEDURE) or len(group.nodes) >= self._limit:
+            return False
+        if place.per_row:
+            return self._statistics.get(node.outputs[0]) == group.rows
+        if fusion in _ANCHORS:
+            return place.behind is None and not group.has_anchor and not group.rows
+        # An epilogue is free where it is, and would strand its anchor if it moved elsewhere.
+        if node in self._epilogues:
+            return place.behind is None and not group.rows
+        return place.behind is None or node not in self._normalising
 
-
-def _epilogues(graph: Graph) -> set[Node]:
-    """Elementwise nodes that can run on the result of an anchor."""
-    found: set[Node] = set()
-    for node in graph.nodes:
-        if _fusion(node) is Fusion.ELEMENTWISE:
-            sources = [value.node for value in node.inputs if value.shape == node.outputs[0].shape]
-            anchors = [each for each in sources if each and _fusion(each) in _ANCHORS]
-            if found.intersection(sources) or anchors:
-                found.add(node)
-    return found
+    def _place_of_input(self, node: Node, value: Value, place: _Place) -> _Place | None:
+        fusion, group = _fusion(node), place.group
+        if fusion is Fusion.ELEMENTWISE:
+            if value.shape == node.outputs[0].shape:
+                return place
+            rows = self._rows_read(node, value)
+            if (
+                not rows
+                or place != _Place(group)
+                or group.has_anchor
+                or group.rows not in (None, rows)
+            ):
+                return None
+            group.rows = rows
+            return _Place(group, per_row=True)
+        if place.per_row:
+            return _Place(group)
+        if isinstance(node.op, Gather | GatherAt) or fusion in (Fusion.WINDOW, Fusion.PROCEDURE):
+            return None
+        return _Place(group, node)
 
 
 def _fusion(node: Node) -> Fusion:
-    return node.op.fusion if isinstance(node.op, Primitive) else Fusion.OPAQUE
+    return getattr(node.op, "fusion", Fusion.OPAQUE)

@@ -11,5 +11,5 @@ from tensmith.plan.memory import MemoryPlan, plan_memory
 class PlanMemory(Pass[MemoryPlan]):
     """The result has `arena_bytes`, and prints as a table."""
 
-    def run(self, graph: Graph) -> MemoryPlan:
+    def run_everywhere(self, graph: Graph) -> MemoryPlan:
         return plan_memory(graph, reuse=True)

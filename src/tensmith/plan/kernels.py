@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable
 
 from tensmith.codegen.library import LibraryBuilder
 from tensmith.graph import Node
+from tensmith.graph.regions import all_nodes
 from tensmith.kernels.lowering import lower_group
 from tensmith.ops.fused import Fused
 from tensmith.plan.memory import MemoryPlan
@@ -18,7 +19,7 @@ def compile_kernels(
 ) -> dict[Node, str]:
     """The name of each node's function. `progress` hears how many are done, of how many."""
     alike: dict[Hashable, list[Node]] = {}
-    for node in memory.graph.nodes:
+    for node in all_nodes(memory.graph):
         if isinstance(node.op, Fused):
             alike.setdefault(
                 (node.op.structure(), memory.homes[node.outputs[0]].window), []
@@ -32,14 +33,10 @@ def compile_kernels(
         stem = "_".join(["fused", *[inner.op.name for inner in first.op.body.nodes]])[:_MAX_NAME]
         name = f"{stem}_{taken[stem]}" if taken[stem] else stem
         taken[stem] += 1
-        (result,) = first.outputs
-        window = memory.homes[result].window
+        window = memory.homes[first.outputs[0]].window
         function = lower_group(first.op.body, name, library.target, window)
-        shapes = [
-            *[value.shape for value in first.inputs],
-            window.whole if window else result.shape,
-        ]
-        library.add_kernel(function, shapes)
+        shapes = [value.shape for value in (*first.inputs, *first.outputs)]
+        library.add_kernel(function, [*shapes[:-1], window.whole] if window else shapes)
         functions.update(dict.fromkeys(nodes, name))
     progress(len(alike), len(alike))
     return functions

@@ -1,26 +1,33 @@
-"""Gives each block that lives only during a call an offset in the arena."""
+"""Places each intermediate block: in the arena, or on the heap if its size varies."""
 
 import bisect
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from tensmith.core import symbolic
 from tensmith.core.abi import aligned
-from tensmith.graph import Graph, Value
+from tensmith.graph import Graph, Node, Value
+from tensmith.graph.regions import RegionOp, map_regions
+from tensmith.ops.control import Loop
+from tensmith.ops.host import Host
 from tensmith.ops.movement import static
 from tensmith.plan.storage import Home, find_homes, insert_copies
 
 
-@dataclass(frozen=True)
+@dataclass
 class MemoryPlan:
+    """Inputs, weights and outputs of fixed size are the caller's, and have no place here."""
+
     graph: Graph  # with the copies that the plan needs
     homes: dict[Value, Home]
-    offsets: dict[Value, int]  # of each owner in the arena; inputs, outputs and weights are not
-    arena_bytes: int
+    offsets: dict[Value, int] = field(default_factory=dict)  # of owners in the arena
+    heap_blocks: dict[Value, int] = field(default_factory=dict)
+    arena_bytes: int = 0
 
     def __repr__(self) -> str:
-        rows = [
-            f"{at:>12,}  {owner.type}  {owner.name or ''!r}" for owner, at in self.offsets.items()
-        ]
+        places = [(f"{at:,}", owner) for owner, at in self.offsets.items()]
+        places += [(f"heap {block}", owner) for owner, block in self.heap_blocks.items()]
+        rows = [f"{at:>12}  {owner.type}  {owner.name or ''!r}" for at, owner in places]
         return "\n".join([f"arena of {self.arena_bytes:,} bytes", *rows])
 
 
@@ -29,25 +36,75 @@ def block_bytes(value: Value) -> int:
 
 
 def plan_memory(graph: Graph, reuse: bool) -> MemoryPlan:
-    graph = insert_copies(graph)
-    homes = find_homes(graph)
-    outside = {homes[value].owner for value in graph.outputs}
-    last_use = {
-        homes[value].owner: step
-        for step, node in enumerate(graph.nodes)
-        for value in (*node.inputs, *node.outputs)
-    }
-    arena = _Arena()
-    offsets: dict[Value, int] = {}
-    deaths: dict[int, list[Value]] = defaultdict(list)
-    for step, node in enumerate(graph.nodes):
-        for owner in (homes[value].owner for value in node.outputs):
-            if owner.node is not None and owner not in outside and owner not in offsets:
-                offsets[owner] = arena.take(aligned(block_bytes(owner)))
-                deaths[last_use[owner]].append(owner)
-        for owner in deaths.pop(step, ()) if reuse else ():
-            arena.give_back(offsets[owner], aligned(block_bytes(owner)))
-    return MemoryPlan(graph, homes, offsets, arena.size)
+    graph = map_regions(graph, insert_copies)
+    planner = _Planner(MemoryPlan(graph, find_homes(graph, {})), reuse)
+    for value in graph.outputs:
+        planner.keep(value, on_heap=bool(symbolic.symbols_in(value.shape)))
+    planner.place(graph)
+    return planner.plan
+
+
+class _Planner:
+    def __init__(self, plan: MemoryPlan, reuse: bool) -> None:
+        self.plan, self._reuse = plan, reuse
+        self._arena, self._placed = _Arena(), set[Value]()
+        self._block_count, self._free_blocks = 0, list[int]()
+
+    def keep(self, value: Value, on_heap: bool) -> None:
+        """Give a value a block that nothing else ever uses."""
+        owner = self.plan.homes[value].owner
+        self._placed.add(owner)
+        if on_heap:
+            self.plan.heap_blocks[owner] = self._new_block()
+
+    def place(self, graph: Graph) -> None:
+        homes, plan = self.plan.homes, self.plan
+        last_use = {
+            homes[value].owner: step
+            for step, node in enumerate(graph.nodes)
+            for value in (*node.inputs, *node.outputs)
+        }
+        last_use.update({homes[value].owner: len(graph.nodes) for value in graph.outputs})
+        deaths: dict[int, list[Value]] = defaultdict(list)
+        for step, node in enumerate(graph.nodes):
+            self._keep_special(node)
+            for owner in (homes[value].owner for value in node.outputs):
+                if owner.node is not None and owner not in self._placed:
+                    self._take(owner)
+                    deaths[last_use[owner]].append(owner)
+            for region in node.op.regions if isinstance(node.op, RegionOp) else ():
+                self.place(region)
+            self._release(deaths.pop(step, []))
+        self._release(deaths[len(graph.nodes)])
+        plan.arena_bytes = self._arena.size
+
+    def _keep_special(self, node: Node) -> None:
+        """Blocks that are swapped or replaced while running cannot be counted on by others."""
+        special = node.outputs if isinstance(node.op, Host) else ()
+        if isinstance(node.op, Loop):
+            count = node.op.carried
+            special = (*node.outputs[:count], *node.op.regions[0].outputs[:count])
+        for value in special:
+            self.keep(value, on_heap=True)
+
+    def _take(self, owner: Value) -> None:
+        self._placed.add(owner)
+        if isinstance(size := owner.type.nbytes, int):
+            self.plan.offsets[owner] = self._arena.take(aligned(size))
+        else:
+            free = self._free_blocks
+            self.plan.heap_blocks[owner] = free.pop() if free else self._new_block()
+
+    def _release(self, owners: list[Value]) -> None:
+        for owner in owners if self._reuse else ():
+            if owner in self.plan.offsets:
+                self._arena.give_back(self.plan.offsets[owner], aligned(block_bytes(owner)))
+            else:
+                self._free_blocks.append(self.plan.heap_blocks[owner])
+
+    def _new_block(self) -> int:
+        self._block_count += 1
+        return self._block_count - 1
 
 
 class _Arena:

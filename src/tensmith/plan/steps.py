@@ -1,55 +1,167 @@
-"""Writes down the execution plan of a graph whose memory is planned and whose kernels are named."""
+"""Writes the driver's steps: kernel calls, and the checks, sizes and control flow around them."""
 
-import itertools
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 
-from tensmith.core.dtypes import Array
-from tensmith.graph import Node, Value
-from tensmith.ops.movement import static
-from tensmith.plan.memory import MemoryPlan, block_bytes
-from tensmith.runtime.plan import Plan, Port, Step, Storage, Tensor, Window
+from tensmith.core import symbolic
+from tensmith.core.abi import MAX_TENSOR_BYTES
+from tensmith.core.symbolic import Dim
+from tensmith.graph import Graph, Node, Value
+from tensmith.graph.requirements import collecting, require_at_least, require_equal
+from tensmith.ops.control import If, Loop
+from tensmith.ops.fused import Fused
+from tensmith.ops.host import Host
+from tensmith.ops.movement import Concat
+from tensmith.ops.sizes import ReadSize
+from tensmith.plan.memory import MemoryPlan
+from tensmith.runtime.plan import Action, Step
+from tensmith.runtime.signature import Signature
 
 
-def write_plan(memory: MemoryPlan, functions: Mapping[Node, str]) -> tuple[Plan, dict[str, Array]]:
-    """The plan, and the weights under the names that it gives them."""
-    graph, homes = memory.graph, memory.homes
-    numbers = {value: number for number, value in enumerate(homes)}
-    input_names = [value.name or f"input_{i}" for i, value in enumerate(graph.inputs)]
-    taken = set(input_names)
-    free_names = (f"p{i}" for i in itertools.count() if f"p{i}" not in taken)
-    weights = {value: next(free_names) for value in homes if value.data is not None}
+class StepWriter:
+    """Tensors are numbered in the order of the memory plan's homes."""
 
-    storages: dict[Value, Storage] = {}
-    for place, value in enumerate(graph.inputs):
-        storages[value] = Storage("input", place, block_bytes(value))
-    for place, value in enumerate(weights):
-        storages[value] = Storage("weight", place, block_bytes(value))
-    for place, value in enumerate(graph.outputs):
-        storages[homes[value].owner] = Storage("output", place, block_bytes(value))
-    for value, offset in memory.offsets.items():
-        storages[value] = Storage("arena", offset, block_bytes(value))
-    storage_numbers = {owner: number for number, owner in enumerate(storages)}
+    def __init__(
+        self, memory: MemoryPlan, functions: Mapping[Node, str], signatures: Mapping[str, Signature]
+    ) -> None:
+        self._memory, self._functions, self._signatures = memory, functions, signatures
+        self.numbers = {value: number for number, value in enumerate(memory.homes)}
+        self.steps: list[Step] = []
+        self._established: set[Hashable] = set()  # checks passed and blocks reserved, by now
+        self._origin: tuple[str, ...] = ()
 
-    def tensor(value: Value) -> Tensor:
-        home = homes[value]
-        box = home.window
-        window = Window(static(box.whole), static(box.corner)) if box else None
-        storage = storage_numbers[home.owner]
-        return Tensor(value.name, static(value.shape), value.dtype, storage, value.layout, window)
+    def write(self, graph: Graph) -> None:
+        concats = {
+            v: node for node in graph.nodes if isinstance(node.op, Concat) for v in node.inputs
+        }
+        for node in graph.nodes:
+            op = node.op
+            if isinstance(op, If | Loop | Host):
+                self._origin = node.origin
+                if isinstance(op, If):
+                    self._branch(node, op)
+                elif isinstance(op, Loop):
+                    self._loop(node, op)
+                else:
+                    self._add("host", node.inputs, node.outputs, op.sizes, op.options, op.function)
+                self._check(node)
+                continue
+            for part in op.body.nodes if isinstance(op, Fused) else [node]:
+                self._check(part)
+            if concat := concats.get(node.outputs[0]):  # its kernel writes into the concat's result
+                self._check(concat)
+            self._origin = node.origin
+            if isinstance(op, ReadSize):
+                self._add("read_size", node.inputs, (), op.binds)
+                continue
+            function = self._functions.get(node)
+            for value in node.outputs if function else ():
+                self._reserve(value)
+            sizes = self._signatures[function].sizes if function else ()
+            self._add("call", node.inputs, node.outputs, sizes, function=function)
 
-    def step(node: Node) -> Step:
-        inputs, outputs = (
-            tuple(numbers[v] for v in values) for values in (node.inputs, node.outputs)
-        )
-        return Step(functions.get(node), inputs, outputs, node.origin)
+    def _branch(self, node: Node, op: If) -> None:
+        self._add("if", node.inputs[:1])
+        closers: tuple[Action, Action] = ("else", "end_if")
+        for region, closer in zip(op.regions, closers, strict=True):
+            with self._region(region):
+                self._set_sizes(op.sizes, node.outputs, region.outputs)
+            self._add(closer)
 
-    plan = Plan(
-        inputs=tuple(map(Port, input_names, map(numbers.__getitem__, graph.inputs))),
-        outputs=tuple(map(Port, graph.output_names, map(numbers.__getitem__, graph.outputs))),
-        weights=tuple(Port(name, numbers[value]) for value, name in weights.items()),
-        tensors=tuple(map(tensor, homes)),
-        storages=tuple(storages.values()),
-        steps=tuple(map(step, graph.nodes)),
-        arena_bytes=memory.arena_bytes,
-    )
-    return plan, {name: value.data for value, name in weights.items() if value.data is not None}
+    def _loop(self, node: Node, op: Loop) -> None:
+        (region,), count, (step, *varying) = op.regions, op.carried, op.sizes
+        current, stacks = region.inputs[:count], node.outputs[count:]
+        self._add("set_sizes", sizes=(*op.sizes, *[0] * len(op.sizes)))
+        self._set_sizes(varying, current, node.inputs[:count])
+        for initial, value in zip(node.inputs, current, strict=False):
+            self._reserve(value)
+            self._add("copy", [initial], [value])
+        self._add("loop", current[: op.stops_early], sizes=(step, op.limit))
+        with self._region(region):
+            for stack, row in zip(stacks, region.outputs[count:], strict=True):
+                pairs = [
+                    pair
+                    for pair in zip(stack.shape[1:], row.shape, strict=True)
+                    if len(set(pair)) > 1
+                ]
+                with self._checking():
+                    for before, now in pairs:
+                        require_equal(
+                            step * before, step * now, "a stacked result changes its shape"
+                        )
+                self._add("set_sizes", sizes=[pair[side] for side in (0, 1) for pair in pairs])
+                self._add("append", [row], [stack], [step])
+            self._set_sizes(varying, current, region.outputs[:count])
+            for value, following in zip(current, region.outputs, strict=False):
+                self._add("swap", [following], [value])
+        self._add("end_loop", sizes=[step])
+        for stack in stacks:
+            self._reserve(stack)
+
+    @contextlib.contextmanager
+    def _region(self, region: Graph) -> Iterator[None]:
+        """A region may not run, so what it establishes is forgotten afterwards."""
+        established, origin = set(self._established), self._origin
+        self.write(region)
+        self._origin = origin
+        yield
+        self._established = established
+
+    def _set_sizes(
+        self, symbols: Sequence[Dim], typed: Sequence[Value], actual: Sequence[Value]
+    ) -> None:
+        sizes = {
+            symbol: size
+            for ours, theirs in zip(typed, actual, strict=True)
+            for symbol, size in zip(ours.shape, theirs.shape, strict=True)
+            if symbol in symbols
+        }
+        self._add("set_sizes", sizes=(*sizes, *sizes.values()))
+
+    def _check(self, node: Node) -> None:
+        values = (*node.inputs, *node.outputs)
+        if not node.op.symbols and not symbolic.symbols_in(tuple(value.shape for value in values)):
+            return
+        self._origin = node.origin
+        with self._checking():
+            node.op.result_types(node.inputs)
+            for value in values:
+                for size in value.shape:
+                    require_at_least(size, 0, f"the shape {list(value.shape)} has a negative size")
+                complaint = f"a tensor of type {value.type} is over the limit of 1 TiB"
+                require_at_least(MAX_TENSOR_BYTES, value.type.nbytes, complaint)
+
+    @contextlib.contextmanager
+    def _checking(self) -> Iterator[None]:
+        with collecting() as requirements:
+            yield
+        for size, exact, complaint in requirements:
+            if self._is_new((size, exact)):
+                self._add("check_zero" if exact else "check_sign", sizes=[size], note=complaint)
+
+    def _reserve(self, value: Value) -> None:
+        home = self._memory.homes[value]
+        shape = home.window.whole if home.window else value.shape
+        block = self._memory.heap_blocks.get(home.owner)
+        if block is not None and self._is_new((block, symbolic.product(shape), value.dtype)):
+            self._add("reserve", outputs=[value])
+
+    def _is_new(self, fact: Hashable) -> bool:
+        count = len(self._established)
+        self._established.add(fact)
+        return len(self._established) > count
+
+    def _add(
+        self,
+        action: Action,
+        inputs: Sequence[Value] = (),
+        outputs: Sequence[Value] = (),
+        sizes: Sequence[Dim] = (),
+        note: str = "",
+        function: str | None = None,
+    ) -> None:
+        if sizes or action != "set_sizes":
+            read, written = (tuple(self.numbers[v] for v in each) for each in (inputs, outputs))
+            self.steps.append(
+                Step(function, read, written, self._origin, action, tuple(sizes), note)
+            )

@@ -1,16 +1,21 @@
 """Decides which block of memory holds each value.
 
-A reshape shares its input's block, and an operand of a concat is written straight into its place
-in the result. Where that cannot be arranged, a copy is inserted.
+A reshape shares its input's block, an operand of a concat is written straight into its place in
+the result, and a region writes its results where its node keeps them. Where that cannot be
+arranged, a copy is inserted.
 """
 
+from collections import Counter
 from dataclasses import dataclass
 
-from tensmith.core.symbolic import Dim
+from tensmith.core import symbolic
+from tensmith.core.symbolic import Dim, Symbol
 from tensmith.graph import Graph, Node, Value, origin
-from tensmith.ops.elementwise import Cast
-from tensmith.ops.fused import fuse
+from tensmith.ops.casts import Cast
+from tensmith.ops.control import If, Loop
+from tensmith.ops.fused import Fused, fuse
 from tensmith.ops.movement import Concat, Reshape
+from tensmith.ops.sizes import ReadSize
 from tensmith.te.lower import Window
 
 
@@ -22,51 +27,83 @@ class Home:
     window: Window | None = None
 
 
-def is_address(node: Node) -> bool:
-    """Whether a node needs no kernel."""
-    return isinstance(node.op, Reshape | Concat)
-
-
 def insert_copies(graph: Graph) -> Graph:
     uses = graph.use_counts()
+    bound_at = {symbol: node.serial for node in graph.nodes for symbol in node.op.binds}
     new: dict[Value, Value] = {}
     for node in graph.nodes:
         inputs = [new.get(value, value) for value in node.inputs]
         if isinstance(node.op, Concat):
-            for position, old in enumerate(node.inputs):
-                if old.node is None or is_address(old.node) or uses[old] > 1:
-                    inputs[position] = _copy(inputs[position], node.origin)
+            for position in _misplaced_operands(node, uses, bound_at):
+                inputs[position] = _copy(inputs[position], node.origin)
         new.update(zip(node.outputs, node.rebuilt(inputs), strict=True))
-    # The caller gives each output a block of its own, which some kernel must fill.
-    outputs, taken = [], set()
-    for old, name in zip(graph.outputs, graph.output_names, strict=True):
-        value = root = new.get(old, old)
-        while isinstance(root.op, Reshape):
-            root = root.operands[0]
-        outputs.append(_copy(value, (name,)) if root.node is None or root in taken else value)
-        taken.add(root)
-    return graph.with_outputs(outputs)
+    # Each output gets a block of its own, of its own size, which some kernel must fill.
+    roots, taken = [new.get(value, value) for value in graph.roots], set()
+    for position, name in enumerate(graph.output_names):
+        value, source = roots[position], _source(roots[position])
+        filled = isinstance(source.op, Fused | Concat) and source.type.size == value.type.size
+        if not filled or source in taken:
+            roots[position] = _copy(value, value.node.origin if value.node else (name,))
+        taken.add(source)
+    return graph.with_roots(roots)
+
+
+def _misplaced_operands(
+    concat: Node, uses: Counter[Value], bound_at: dict[Symbol, int]
+) -> list[int]:
+    """Operands that are not written by a kernel of their own once all the sizes are known."""
+    symbols = symbolic.symbols_in(tuple(value.shape for value in concat.inputs))
+    known_from = max((bound_at.get(symbol, -1) for symbol in symbols), default=-1)
+
+    def fits(value: Value) -> bool:
+        node = value.node
+        alone = node is not None and isinstance(node.op, Fused) and len(node.outputs) == 1
+        return alone and uses[value] == 1 and node is not None and node.serial > known_from
+
+    return [position for position, value in enumerate(concat.inputs) if not fits(value)]
+
+
+def _source(value: Value) -> Value:
+    while isinstance(value.op, Reshape):
+        value = value.operands[0]
+    return value
 
 
 def _copy(value: Value, names: tuple[str, ...]) -> Value:
     with origin(*names):
-        copy = fuse([Node(Cast(value.dtype), [value], [value.type])])
+        (copy,) = fuse([Node(Cast(value.dtype), [value], [value.type])])
     copy.inherit_name(value)
     return copy
 
 
-def find_homes(graph: Graph) -> dict[Value, Home]:
-    """For a graph that has been through `insert_copies`."""
-    homes = {value: Home(value) for value in graph.inputs}
+def find_homes(graph: Graph, homes: dict[Value, Home]) -> dict[Value, Home]:
+    """Add to `homes`, for a graph that has been through `insert_copies`, regions and all."""
+    for value in graph.inputs:
+        homes.setdefault(value, Home(value))
     for node in graph.nodes:
         for value in (*node.inputs, *node.outputs):
             homes.setdefault(value, Home(value))
-        result = node.outputs[0]
-        if isinstance(node.op, Reshape):
+        op, result = node.op, node.outputs[0]
+        if isinstance(op, Reshape | ReadSize):
             homes[result] = homes[node.inputs[0]]
-        elif isinstance(node.op, Concat):
+        elif isinstance(op, Concat):
             corner: list[Dim] = [0] * result.rank
             for operand in node.inputs:
-                homes[operand] = Home(result, Window(result.shape, tuple(corner), operand.shape))
-                corner[node.op.axis] += operand.shape[node.op.axis]
+                window = Window(result.shape, tuple(corner), operand.shape)
+                homes[operand] = Home(homes[result].owner, window)
+                corner[op.axis] += operand.shape[op.axis]
+        elif isinstance(op, If):
+            for region in op.regions:
+                homes.update(
+                    zip(region.inputs, map(homes.__getitem__, node.inputs[1:]), strict=True)
+                )
+                homes.update(
+                    zip(map(_source, region.outputs), map(Home, node.outputs), strict=True)
+                )
+                find_homes(region, homes)
+        elif isinstance(op, Loop):
+            (region,), count = op.regions, op.carried
+            outer = [homes[value] for value in (*node.outputs[:count], *node.inputs[count:])]
+            homes.update(zip(region.inputs, outer, strict=True))
+            find_homes(region, homes)
     return homes

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tensmith.core import abi
+from tensmith.core import abi, dtypes
 from tensmith.core.errors import ExecutionError, InputError, PackageError, listing, suggestion
 from tensmith.runtime.context import native_support
 from tensmith.runtime.graph_json import Call, read_graph_json
@@ -140,7 +140,13 @@ class GraphExecutor:
         if signature is None:
             raise PackageError(f"{mismatch} {call.function!r}, which the library lacks")
         given = [self._graph.entries[entry] for entry in call.entries]
-        types = [((math.prod(e.shape),) if call.flattens else e.shape, e.dtype) for e in given]
+        types = [
+            (
+                (math.prod(e.shape),) if call.flattens else e.shape,
+                dtypes.storage(e.dtype) if e.dtype in dtypes.NARROW else e.dtype,
+            )
+            for e in given
+        ]
         if types != [(p.shape, p.dtype) for p in signature.params]:
             expected = ", ".join(f"{p.dtype}{list(p.shape)}" for p in signature.params)
             raise PackageError(

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from tensmith.core.errors import PackageError, listing
+from tensmith.core.dtypes import NARROW
+from tensmith.core.errors import PackageError, UnsupportedError, listing
 from tensmith.runtime.archive import MAX_JSON_BYTES
 from tensmith.runtime.plan import Plan
 
@@ -18,6 +19,11 @@ _KEYS = ("nodes", "arg_nodes", "node_row_ptr", "heads", "attrs")
 
 def write_graph_json(plan: Plan) -> str:
     """A concat's operand has the shape of the whole result, of which its kernel fills a part."""
+    if not plan.is_static:
+        raise UnsupportedError(
+            "graph JSON cannot describe symbolic sizes, branches, loops, strings or host "
+            "operators; call the model itself, or compile it with fixed shapes"
+        )
     variables = (*plan.inputs, *plan.weights)
     nodes: list[dict[str, Any]] = [
         {"op": "null", "name": port.name, "inputs": []} for port in variables
@@ -159,6 +165,6 @@ def _within(value: Any, limit: float, what: str) -> int:
 
 
 def _numeric(dtype: str) -> str:
-    if np.dtype(str(dtype)).kind not in "biuf":
+    if np.dtype(str(dtype)).kind not in "biuf" and dtype not in NARROW:
         raise ValueError(f"{dtype!r} is not a type of numbers")
     return np.dtype(dtype).name

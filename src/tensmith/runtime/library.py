@@ -130,8 +130,9 @@ class Library:
     def new_context(self, threads: int = 0) -> Context:
         """A context with enough scratch memory for any of the functions."""
         signatures = self.signatures.values()
-        scratch = max(signature.scratch_bytes for signature in signatures)
-        return Context(scratch, max(each.thread_scratch_bytes for each in signatures), threads)
+        scratch = max((each.scratch_bytes for each in signatures), default=0)
+        per_thread = max((each.thread_scratch_bytes for each in signatures), default=0)
+        return Context(scratch, per_thread, threads)
 
     def _signature(self, name: str) -> Signature:
         if name not in self.signatures:

@@ -1,6 +1,7 @@
 """Aligned memory for arenas, scratch and weights."""
 
 import contextlib
+import ctypes
 import itertools
 import mmap
 from collections.abc import Sequence
@@ -12,6 +13,13 @@ from tensmith.core.dtypes import Array
 from tensmith.core.errors import ExecutionError
 
 _HUGE_PAGE = 2 << 20
+
+# Heap blocks pass between the driver and Python, so both use the C library's allocator.
+_libc = ctypes.CDLL(None)
+_aligned_alloc = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)(
+    ("aligned_alloc", _libc)
+)
+heap_free = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(("free", _libc))
 
 
 def allocate(size: int) -> Array:
@@ -30,6 +38,12 @@ def allocate(size: int) -> Array:
         raise ExecutionError(f"there is not enough memory for {size:,} bytes") from None
     start = -address_of(block) % alignment
     return block[start : start + size]
+
+
+def heap_allocate(size: int) -> int:
+    if not (address := _aligned_alloc(ALIGNMENT, size)):
+        raise ExecutionError(f"there is not enough memory for {size:,} bytes")
+    return int(address)
 
 
 def allocate_many(sizes: Sequence[int]) -> list[Array]:

@@ -1,6 +1,5 @@
 """A compiled model: calling it, and its package file."""
 
-import ctypes
 import functools
 import json
 import os
@@ -10,24 +9,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensmith.core import abi
 from tensmith.core.cores import thread_count
 from tensmith.core.dtypes import Array
-from tensmith.core.errors import ExecutionError, InputError, PackageError, listing, suggestion
+from tensmith.core.errors import InputError, PackageError, listing, suggestion
 from tensmith.core.files import PathLike
 from tensmith.runtime.archive import json_chunks, open_archive, write_archive
-from tensmith.runtime.context import Kernel
 from tensmith.runtime.graph_json import write_graph_json
 from tensmith.runtime.library import Library
-from tensmith.runtime.memory import address_of, allocate
-from tensmith.runtime.ndarray import conforming
 from tensmith.runtime.params import params_chunks, read_params
-from tensmith.runtime.plan import Plan, Port
+from tensmith.runtime.plan import Group, Plan, Port, Step
+from tensmith.runtime.workspace import DynamicWorkspace, Workspace
 
 
 class TensorInfo(NamedTuple):
+    """A size that is not fixed is given as text, such as ``"batch"`` or ``"past + 1"``."""
+
     name: str
-    shape: tuple[int, ...]
+    shape: tuple[int | str, ...]
     dtype: str
 
 
@@ -35,14 +33,33 @@ class Model:
     """Made by `compile` or `load`. Any number of threads may call one model at once."""
 
     def __init__(self, plan: Plan, lib: Library, params: dict[str, Array]) -> None:
-        self._plan, self.lib, self._params = plan, lib, params
+        self._plan, self._lib, self._params = plan, lib, params
         self.inputs, self.outputs = self._describe(plan.inputs), self._describe(plan.outputs)
-        self._input_names = dict.fromkeys(info.name for info in self.inputs)
-        self._input_types = [(info, np.dtype(info.dtype)) for info in self.inputs]
+        self._input_names = dict.fromkeys(each.name for each in plan.input_groups or plan.inputs)
+        self.output_names = tuple(each.name for each in plan.output_groups or plan.outputs)
         self._threads = thread_count()
-        self._idle: list[_Workspace] = []
+        self._idle: list[Workspace] = []
         for weight in params.values():
             weight.flags.writeable = False
+
+    @property
+    def lib(self) -> Library:
+        return self._lib
+
+    @property
+    def host_nodes(self) -> tuple[str, ...]:
+        """The model's nodes that run in Python, at least in part, and not as generated code."""
+        return tuple(dict.fromkeys(name for step in self._host_steps for name in step.nodes))
+
+    @property
+    def random_nodes(self) -> tuple[str, ...]:
+        """The model's nodes that draw new random numbers at each call."""
+        steps = [step for step in self._host_steps if step.function == "draw_seed"]
+        return tuple(dict.fromkeys(name for step in steps for name in step.nodes))
+
+    @functools.cached_property
+    def _host_steps(self) -> list[Step]:
+        return [step for step in self._plan.steps if step.action == "host"]
 
     @property
     def params(self) -> Mapping[str, Array]:
@@ -55,41 +72,29 @@ class Model:
 
     @property
     def arena_bytes(self) -> int:
-        """The memory that holds all intermediate tensors during a call."""
+        """The memory that holds all intermediate tensors of fixed size during a call."""
         return self._plan.arena_bytes
 
-    def __call__(self, /, *args: Any, **named: Any) -> list[Array]:
+    def __call__(self, /, *args: Any, **named: Any) -> list[Any]:
         """Run on a dictionary, or on inputs in order or by keyword. Outputs are new arrays."""
-        arrays = []
-        for value, (info, dtype) in zip(
-            self._in_order(args, named), self._input_types, strict=True
-        ):
-            ready = type(value) is np.ndarray and value.dtype == dtype and value.shape == info.shape
-            if not (ready and value.flags.c_contiguous and value.flags.aligned):
-                value = conforming(value, info.shape, info.dtype, f"input {info.name!r}")
-            arrays.append(value)
-        try:
-            outputs = [np.empty(info.shape, info.dtype) for info in self.outputs]
-        except MemoryError as error:
-            raise ExecutionError(f"there is not enough memory for the outputs: {error}") from None
+        values, plan = self._in_order(args, named), self._plan
+        if plan.input_groups:
+            values = _flattened(values, plan.input_groups)
         try:
             workspace = self._idle.pop()
         except IndexError:
             workspace = self._new_workspace()
-        code = workspace.run(arrays + outputs)
-        self._idle.append(workspace)
-        if code:
-            step, status = divmod(code, abi.STATUS_LIMIT)
-            raise ExecutionError(
-                f"{abi.describe_status(status)} in node {listing(self._plan.steps[step].nodes)}"
-            )
-        return outputs
+        try:
+            outputs = workspace.run(values)
+        finally:
+            self._idle.append(workspace)
+        return _grouped(outputs, plan.output_groups) if plan.output_groups else outputs
 
     def save(self, path: PathLike) -> None:
         """Write code, plan and weights as one package file."""
         members = {
             "plan.json": json_chunks(self._plan.to_json()),
-            "mod.json": [self.graph_json.encode()],
+            **({"mod.json": [self.graph_json.encode()]} if self._plan.is_static else {}),
             **self.lib.archive_members(),
             "mod.params": params_chunks(self._params),
         }
@@ -102,14 +107,16 @@ class Model:
         )
         return f"<Model ({inputs}) -> ({outputs})>"
 
-    def _new_workspace(self) -> "_Workspace":
+    def _new_workspace(self) -> Workspace:
         weights = [self._params[port.name] for port in self._plan.weights]
-        return _Workspace(self._plan, self.lib, weights, self._threads)
+        kind = Workspace if self._plan.is_static else DynamicWorkspace
+        return kind(self._plan, self.lib, weights, self._threads)
 
     def _describe(self, ports: Sequence[Port]) -> tuple[TensorInfo, ...]:
         tensors = [self._plan.tensors[port.tensor] for port in ports]
         return tuple(
-            TensorInfo(p.name, t.shape, t.dtype) for p, t in zip(ports, tensors, strict=True)
+            TensorInfo(p.name, tuple(n if isinstance(n, int) else str(n) for n in t.shape), t.dtype)
+            for p, t in zip(ports, tensors, strict=True)
         )
 
     def _in_order(self, args: tuple[Any, ...], named: Mapping[str, Any]) -> Sequence[Any]:
@@ -133,27 +140,31 @@ class Model:
                 raise InputError(
                     f"the model has no input {name!r}{hint}; expected {listing(names)}"
                 )
-            missing = [
-                f"{i.name!r} ({i.dtype}{list(i.shape)})" for i in self.inputs if i.name not in given
-            ]
+            kinds = {info.name: f" ({info.dtype}{list(info.shape)})" for info in self.inputs}
+            missing = [repr(name) + kinds.get(name, "") for name in names if name not in given]
             raise InputError(f"missing input {', '.join(missing)}")
         return [given[name] for name in names]
 
 
-class _Workspace:
-    """The arena and scratch of one call at a time."""
+def _flattened(values: Sequence[Any], groups: Sequence[Group]) -> list[Any]:
+    tensors = []
+    for value, group in zip(values, groups, strict=True):
+        if group.kind == "none" and value is not None:
+            raise InputError(f"input {group.name!r} must be None, as it was when compiling")
+        if group.kind == "sequence" and (
+            not isinstance(value, list | tuple) or len(value) != group.count
+        ):
+            raise InputError(f"input {group.name!r} must be a list of {group.count} array(s)")
+        tensors += value if group.kind == "sequence" else [value] * group.count
+    return tensors
 
-    def __init__(self, plan: Plan, lib: Library, weights: Sequence[Array], threads: int) -> None:
-        self._driver = Kernel(lib.driver_address())
-        self._arena, self._context = allocate(plan.arena_bytes), lib.new_context(threads)
-        per_call = [0] * (len(plan.inputs) + len(plan.outputs))
-        addresses = [address_of(self._arena), *per_call, *map(address_of, weights)]
-        self._buffers = (ctypes.c_void_p * len(addresses))(*addresses)
 
-    def run(self, arrays: Sequence[Array]) -> int:
-        for slot, array in enumerate(arrays, 1):
-            self._buffers[slot] = array.ctypes.data
-        return self._driver(self._buffers, None, self._context.address)  # type: ignore[no-any-return]
+def _grouped(tensors: list[Array], groups: Sequence[Group]) -> list[Any]:
+    rest, results = iter(tensors), list[Any]()
+    for group in groups:
+        members = [next(rest) for _ in range(group.count)]
+        results.append(members if group.kind == "sequence" else members[0] if members else None)
+    return results
 
 
 def load(path: PathLike) -> Model:
@@ -165,7 +176,8 @@ def load(path: PathLike) -> Model:
             )
         lib = Library.from_archive(archive)
         plan = Plan.from_json(archive.read_json("plan.json"))
-        archive.read("mod.json")  # unused here, but other tools rely on it being whole
+        if plan.is_static:
+            archive.read("mod.json")  # unused here, but other tools rely on it being whole
         with archive.open("mod.params") as member:
             params = read_params(
                 member, member.remaining, f"{archive.label} is damaged: mod.params"

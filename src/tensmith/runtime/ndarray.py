@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from tensmith.core.dtypes import Array
+from tensmith.core.dtypes import NARROW, Array
 from tensmith.core.errors import InputError
 
 __all__ = ["Device", "NDArray", "array", "cpu", "empty"]
@@ -78,7 +78,7 @@ def as_numpy(value: Any, what: str, dtype: str | None = None) -> Array:
             result = np.asarray(value, dtype) if widens or not result.size else result
     except (ValueError, TypeError, RuntimeError, OverflowError) as error:
         raise InputError(f"{what} cannot be read as an array: {error}") from None
-    if result.dtype.kind not in "biuf":
+    if result.dtype.kind not in "biuf" and result.dtype.name not in NARROW:
         found = (
             f"an array of {result.dtype}" if isinstance(value, np.ndarray) else type(value).__name__
         )

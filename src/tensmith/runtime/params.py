@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tensmith.core.abi import aligned
-from tensmith.core.dtypes import Array
+from tensmith.core.dtypes import FLOAT8, Array
 from tensmith.core.errors import InputError, PackageError
 from tensmith.runtime.archive import Chunks
 from tensmith.runtime.memory import allocate, allocate_many, as_tensor
@@ -25,6 +25,13 @@ _TYPE_CODES = {
     **{f"uint{bits}": (1, bits) for bits in (8, 16, 32, 64)},
     **{f"float{bits}": (2, bits) for bits in (16, 32, 64)},
     "bool": (1, 1),
+    "bfloat16": (4, 16),
+    # DLPack's codes. Like bool, these take a byte for each element.
+    **{f"{sign}int{bits}": (len(sign), bits) for sign in ("", "u") for bits in (2, 4)},
+    **{name: (code, 8) for code, name in enumerate(FLOAT8, 10)},
+    "float6_e2m3fn": (15, 6),
+    "float6_e3m2fn": (16, 6),
+    "float4_e2m1fn": (17, 4),
 }
 _TYPE_NAMES = {code: name for name, code in _TYPE_CODES.items()}
 
@@ -55,7 +62,7 @@ def params_chunks(params: Mapping[str, Any]) -> Chunks:
         code, bits = _TYPE_CODES[array.dtype.name]
         chunks.append(_TENSOR_HEADER.pack(_TENSOR_MAGIC, 0, _CPU, 0, array.ndim, code, bits, 1))
         chunks.append(struct.pack(f"<{array.ndim + 1}q", *array.shape, array.nbytes))
-        elements = np.ascontiguousarray(array, array.dtype.newbyteorder("<")).reshape(-1)
+        elements = np.ascontiguousarray(array, array.dtype.name).reshape(-1)
         chunks.append(elements.view(np.uint8).data)
     return chunks
 
@@ -96,7 +103,7 @@ def read_params(stream: io.RawIOBase | io.BytesIO, size: int, label: str) -> dic
             f"holds {name!r} in an unsupported type (code {code}, {bits} bits, {lanes} lanes)",
         )
         *shape, nbytes = struct.unpack(f"<{rank + 1}q", read(8 * rank + 8))
-        dtype = np.dtype(_TYPE_NAMES[code, bits]).newbyteorder("<")
+        dtype = np.dtype(_TYPE_NAMES[code, bits])
         sane = min(shape, default=0) >= 0 and math.prod(filter(None, shape)) < 1 << 56
         require(sane and nbytes == math.prod(shape) * dtype.itemsize, damaged)
         require(nbytes <= left, f"is cut short in tensor {name!r}")

@@ -6,12 +6,36 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any, Literal
 
-Region = Literal["input", "output", "weight", "arena"]
+from tensmith.core.size_json import size_from_json, size_to_json
+from tensmith.core.symbolic import Dim, Shape, Sym, Symbol
+
+Region = Literal["input", "output", "weight", "arena", "heap"]
+Action = Literal[
+    "call",  # `function` on the tensors and `sizes`; a reshape or concat has no function
+    "host",  # the host operator `function`, with the JSON options `note`; it binds `sizes`
+    "check_zero",  # fail with `note` unless sizes[0] is 0
+    "check_sign",  # fail with `note` if sizes[0] is negative
+    "read_size",  # sizes[0] = the input, an int64 scalar
+    "set_sizes",  # the first half of `sizes` = the second half, all at once
+    "reserve",  # make the output's heap block large enough for it
+    "copy",
+    "append",  # copy the input to row sizes[0] of the output, which grows if it is on the heap
+    "swap",  # exchange the heap blocks of the input and the output
+    "if",  # on the input, a bool scalar
+    "else",
+    "end_if",
+    "loop",  # count sizes[0] up to sizes[1], while the input holds if there is one
+    "end_loop",
+]
+_SIZE_FIELDS = ("shape", "sizes", "whole", "corner")
 
 
 @dataclass(frozen=True)
 class Storage:
-    """A block of memory. `place` is its offset in the arena, or its number within its region."""
+    """A block of memory. `place` is its offset in the arena, or its number within its region.
+
+    A heap block has no fixed `bytes`: it grows as needed, and is kept from call to call.
+    """
 
     region: Region
     place: int
@@ -23,8 +47,8 @@ class Storage:
 class Window:
     """A tensor that is a box at `corner` inside a larger one, of shape `whole`."""
 
-    whole: tuple[int, ...]
-    corner: tuple[int, ...]
+    whole: Shape
+    corner: Shape
 
 
 @dataclass(frozen=True)
@@ -32,7 +56,7 @@ class Tensor:
     """`name` is the user's, and `layout` says which of the user's axes each axis is."""
 
     name: str | None
-    shape: tuple[int, ...]
+    shape: Shape
     dtype: str
     storage: int
     layout: tuple[int, ...] | None = None
@@ -41,12 +65,15 @@ class Tensor:
 
 @dataclass(frozen=True)
 class Step:
-    """A kernel call that covers the user's `nodes`. A reshape or concat has no function."""
+    """One action of the driver, for the user's `nodes`."""
 
     function: str | None
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     nodes: tuple[str, ...]
+    action: Action = "call"
+    sizes: tuple[Dim, ...] = ()
+    note: str = ""
 
 
 @dataclass(frozen=True)
@@ -58,8 +85,21 @@ class Port:
 
 
 @dataclass(frozen=True)
+class Group:
+    """What the caller passes or gets, made of the next `count` tensors."""
+
+    name: str
+    kind: Literal["tensor", "sequence", "none"]
+    count: int
+
+
+@dataclass(frozen=True)
 class Plan:
-    """The driver's buffers are the arena, then the inputs, the outputs and the weights."""
+    """The driver's buffers are the arena, the inputs, the outputs, the weights, the heap blocks
+    and the host callback. Its sizes are `symbols`, then the capacity of each heap block.
+
+    There are groups only if some input or output is not a plain tensor.
+    """
 
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
@@ -68,35 +108,70 @@ class Plan:
     storages: tuple[Storage, ...]
     steps: tuple[Step, ...]
     arena_bytes: int
+    symbols: tuple[Symbol, ...] = ()
+    heap_blocks: int = 0
+    strings: tuple[str, ...] = ()  # string weights hold places in this table
+    input_groups: tuple[Group, ...] = ()
+    output_groups: tuple[Group, ...] = ()
+
+    @property
+    def is_static(self) -> bool:
+        """Whether it is one list of kernels over tensors of numbers, of fixed shapes."""
+        straight = all(step.action == "call" for step in self.steps)
+        numbers = all(tensor.dtype != "string" for tensor in self.tensors)
+        return straight and numbers and not self.symbols
+
+    @property
+    def first_heap_buffer(self) -> int:
+        return 1 + len(self.inputs) + len(self.outputs) + len(self.weights)
+
+    def storage_of(self, tensor: int) -> Storage:
+        return self.storages[self.tensors[tensor].storage]
 
     def buffer_of(self, tensor: int) -> tuple[int, int]:
         """Which of the driver's buffers holds a tensor, and at what offset."""
-        storage = self.storages[self.tensors[tensor].storage]
+        storage = self.storage_of(tensor)
         if storage.region == "arena":
             return 0, storage.place
-        before = {
-            "input": 0,
-            "output": len(self.inputs),
-            "weight": len(self.inputs) + len(self.outputs),
+        first = {
+            "input": 1,
+            "output": 1 + len(self.inputs),
+            "weight": 1 + len(self.inputs) + len(self.outputs),
+            "heap": self.first_heap_buffer,
         }
-        return 1 + before[storage.region] + storage.place, 0
+        return first[storage.region] + storage.place, 0
 
     def to_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        def stored(value: Any) -> Any:
+            if dataclasses.is_dataclass(value):
+                return {key: stored(field) for key, field in vars(value).items()}
+            if isinstance(value, tuple):
+                return list(map(stored, value))
+            return size_to_json(value, self.symbols) if isinstance(value, Sym) else value
+
+        return {**stored(self), "symbols": [symbol.name for symbol in self.symbols]}
 
     @staticmethod
     def from_json(stored: dict[str, Any]) -> Plan:
-        def records(key: str, kind: type) -> tuple[Any, ...]:
-            return tuple(kind(**_with_tuples(record)) for record in stored[key])
+        symbols = tuple(map(Symbol, stored.get("symbols", ())))
+        kinds = {
+            **dict.fromkeys(("inputs", "outputs", "weights"), Port),
+            **dict.fromkeys(("input_groups", "output_groups"), Group),
+            "tensors": Tensor,
+            "storages": Storage,
+            "steps": Step,
+        }
 
-        ports = [records(key, Port) for key in ("inputs", "outputs", "weights")]
-        parts = [records("tensors", Tensor), records("storages", Storage), records("steps", Step)]
-        return Plan(*ports, *parts, arena_bytes=stored["arena_bytes"])  # type: ignore[misc, arg-type]
+        def field(key: str, value: Any) -> Any:
+            if key in _SIZE_FIELDS:
+                return tuple([size_from_json(size, symbols) for size in value])
+            if key == "window" and value:
+                return record(Window, value)
+            return tuple(value) if isinstance(value, list) else value
 
+        def record(kind: type, fields: dict[str, Any]) -> Any:
+            return kind(**{key: field(key, value) for key, value in fields.items()})
 
-def _with_tuples(record: dict[str, Any]) -> dict[str, Any]:
-    fields = {
-        key: tuple(value) if isinstance(value, list) else value for key, value in record.items()
-    }
-    window = record.get("window")
-    return {**fields, "window": Window(**_with_tuples(window))} if window else fields
+        lists = {key: [record(kind, x) for x in stored.get(key, ())] for key, kind in kinds.items()}
+        plan: Plan = record(Plan, {**stored, **lists, "symbols": symbols})
+        return plan

@@ -44,6 +44,10 @@ class Signature:
             raise InputError(
                 f"{name} takes {len(self.params)} arrays ({expected}), not {len(args)}"
             )
+        if unknown := self.unsolvable_sizes():
+            raise InputError(
+                f"{name} needs the size {unknown[0].name!r}, so only its model can call it"
+            )
         labels = [f"argument {param.name!r} of {name}" for param in self.params]
         given = [
             as_numpy(a, label, p.dtype)

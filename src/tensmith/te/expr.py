@@ -17,10 +17,11 @@ from tensmith.core.errors import ScheduleError
 from tensmith.core.symbolic import Dim, Shape, Sym, Symbol
 
 COMPARISONS = ("lt", "le", "eq", "ne")
-FLOAT_FUNCTIONS = (
-    *("exp", "log", "sqrt", "tanh", "erf", "sin", "cos", "floor", "ceil", "round"),
-    "pow",
+LIBM_FUNCTIONS = (
+    *("exp", "expm1", "log", "log1p", "pow", "erf", "sin", "cos", "tan", "sinh", "cosh", "tanh"),
+    *("asin", "acos", "atan", "asinh", "acosh", "atanh"),
 )
+FLOAT_FUNCTIONS = (*LIBM_FUNCTIONS, "sqrt", "floor", "ceil", "round")
 
 
 def _operator(op: str, swapped: bool = False) -> Callable[[Expr, Any], Expr]:

@@ -75,6 +75,12 @@ class LoopBuilder:
             stmt = loops.Bind(symbol, index, stmt)
         self._blocks[-1].append(stmt)
 
+    def variable(self, value: ExprLike, dtype: str = "int64") -> "Variable":
+        """A scalar that starts as `value` is now, and can be set again."""
+        variable = Variable(self, self.allocate(dtype, (), "variable"))
+        variable.value = value
+        return variable
+
     def finish(self) -> loops.Stmt:
         """Close the innermost block and return it."""
         result: list[loops.Stmt] = []
@@ -101,6 +107,19 @@ class LoopBuilder:
         symbol = Symbol(name, signed=True)
         self._blocks[-1].append(lambda rest: loops.Bind(symbol, expr.astype("int64"), rest))
         return symbol
+
+
+class Variable:
+    def __init__(self, builder: LoopBuilder, cell: Buffer) -> None:
+        self._builder, self._cell = builder, cell
+
+    @property
+    def value(self) -> Expr:
+        return self._cell[()]
+
+    @value.setter
+    def value(self, value: ExprLike) -> None:
+        self._builder.store(self._cell, (), value)
 
 
 def extern(

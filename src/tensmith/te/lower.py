@@ -58,7 +58,8 @@ def lower_kernel(
 ) -> loops.Function:
     """`lower` for the compiler's own kernels, whose arguments need no checks."""
     body = realize(schedule, args)
-    in_shapes = {s for arg in args for size in arg.shape for s in symbolic.symbols_of(size)}
+    wholes = [window.whole for window in (windows or {}).values()]
+    in_shapes = symbolic.symbols_in((*wholes, *[arg.shape for arg in args]))
     in_body = {symbol for symbol in loops.unbound_symbols(body) if symbol.extent is None}
     sizes = tuple(sorted(in_shapes | in_body, key=symbolic.sort_key))
     function = _run_user_passes(loops.Function(name, tuple(args), sizes, body), 0)

@@ -12,7 +12,19 @@ from tensmith.core.abi import ALIGNMENT
 from tensmith.core.errors import ScheduleError
 from tensmith.core.symbolic import Dim, Symbol
 from tensmith.te import loops
-from tensmith.te.expr import Axis, Buffer, Const, Load, Reduce, call, loads, rewrite
+from tensmith.te.expr import (
+    Axis,
+    Buffer,
+    Const,
+    Load,
+    Reduce,
+    all_of,
+    call,
+    conjuncts,
+    free_symbols,
+    loads,
+    rewrite,
+)
 from tensmith.te.inlining import Inliner
 from tensmith.te.nest import Loop, Nest, add_guard, derive_nest, guarded
 from tensmith.te.regions import Span, span_read
@@ -117,8 +129,14 @@ class _Realizer:
         clear = loops.specialise(clear, {ours.symbol: theirs.symbol for ours, theirs in same})
 
         inner = Nest(nest.loops[shared:], nest.values, [])
-        add_guard(inner, value.where, len(inner.loops) - 1 if loads(value.where) else -1)
-        update = loops.Store(tensor, at, call(_COMBINE[value.kind], Load(tensor, at), value.source))
+        # Lanes that are off add the identity: a masked store would keep the sums out of registers.
+        lanes = {loop.symbol for loop in nest.loops if loop.kind == "vectorized"}
+        tests = conjuncts(value.where)
+        by_lane = [] if loads(value.where) else [t for t in tests if lanes & free_symbols(t)]
+        where = all_of([test for test in tests if not any(test is each for each in by_lane)])
+        source = call("if_then_else", all_of(by_lane), value.source, identity)
+        add_guard(inner, where, len(inner.loops) - 1 if loads(where) else -1)
+        update = loops.Store(tensor, at, call(_COMBINE[value.kind], Load(tensor, at), source))
         outer = nest.loops[:shared]
         steps = self._enclose(stage, nest, inner.loops, update, _entered(scope, nest, outer))
         body = loops.sequence(clear, guarded(inner.guards, steps))

@@ -6,7 +6,7 @@ import numpy as np
 
 from tensmith.core.symbolic import Shape
 from tensmith.graph import Graph, Value, constant, origin, variable
-from tensmith.ops import arithmetic, layers
+from tensmith.ops import activations, arithmetic, layers
 from tensmith.ops.movement import static
 from tensmith.ops.reduction import Sliding
 
@@ -43,22 +43,28 @@ def resnet(depth: int, input_name: str, shape: Shape) -> Graph:
 
     def block(name: str, x: Value, width: int, stride: int) -> Value:
         if depth < 50:
-            branch, filters, size = layers.relu(unit(f"{name}.1", x, width, 3, stride)), width, 3
-        else:
-            narrow = layers.relu(unit(f"{name}.0", x, width, 1))
             branch, filters, size = (
-                layers.relu(unit(f"{name}.1", narrow, width, 3, stride)),
+                activations.relu(unit(f"{name}.1", x, width, 3, stride)),
+                width,
+                3,
+            )
+        else:
+            narrow = activations.relu(unit(f"{name}.0", x, width, 1))
+            branch, filters, size = (
+                activations.relu(unit(f"{name}.1", narrow, width, 3, stride)),
                 4 * width,
                 1,
             )
         branch = unit(f"{name}.2", branch, filters, size, gain=_BRANCH_GAIN)
         if x.shape != branch.shape:
             x = unit(f"{name}.shortcut", x, filters, 1, stride)
-        return layers.relu(arithmetic.add(branch, x))
+        return activations.relu(arithmetic.add(branch, x))
 
     data = variable(input_name, shape)
     with origin("stem"):
-        x = layers.pool("max", layers.relu(unit("stem", data, 64, 7, 2)), (3, 3), _square(3, 2))
+        x = layers.pool(
+            "max", activations.relu(unit("stem", data, 64, 7, 2)), (3, 3), _square(3, 2)
+        )
     for stage, count in enumerate(BLOCK_COUNTS[depth]):
         for position in range(count):
             name = f"stage{stage + 1}.block{position + 1}"

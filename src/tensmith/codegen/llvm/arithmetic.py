@@ -3,6 +3,7 @@
 from tensmith.codegen.llvm.writer import FunctionWriter, Value, constant
 from tensmith.core import dtypes
 from tensmith.core.abi import Status
+from tensmith.te.expr import LIBM_FUNCTIONS
 
 _FLOAT_INTRINSICS = {
     "abs": "fabs",
@@ -13,7 +14,6 @@ _FLOAT_INTRINSICS = {
     "copysign": "copysign",
 }
 _FLOAT_PREDICATES = {"lt": "olt", "le": "ole", "eq": "oeq", "ne": "une"}
-_LIBM = ("exp", "log", "tanh", "erf", "sin", "cos", "pow")
 _DIVISIONS = ("div", "rem", "floordiv", "floormod")
 
 
@@ -56,7 +56,7 @@ def _float_operation(out: FunctionWriter, op: str, args: list[Value]) -> Value:
         return out.compare(f"fcmp {_FLOAT_PREDICATES[op]}", x, y)
     if op in _FLOAT_INTRINSICS:
         return out.intrinsic(_FLOAT_INTRINSICS[op], *out.matched(*args))
-    if op in _LIBM:
+    if op in LIBM_FUNCTIONS:
         return _each_lane(out, op + ("f" if x.dtype == "float32" else ""), out.matched(*args))
     if op == "neg":
         return x._replace(text=out.pure(f"fneg {x.typed}"))
@@ -71,7 +71,10 @@ def _float_operation(out: FunctionWriter, op: str, args: list[Value]) -> Value:
     if op == "rem":
         return remainder
     assert op == "floormod", op
-    return out.select(_signs_differ(out, remainder, y), out.binary("fadd", remainder, y), remainder)
+    moved = out.select(
+        _signs_differ(out, remainder, y), out.binary("fadd", remainder, y), remainder
+    )
+    return out.intrinsic("copysign", *out.matched(moved, y))
 
 
 def _each_lane(out: FunctionWriter, function: str, args: list[Value]) -> Value:

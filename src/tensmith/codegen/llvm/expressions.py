@@ -116,13 +116,15 @@ class Evaluator:
         if isinstance(decided, Const):
             return constant(decided.value, "bool")
         lane = self.indices.lane
-        small = max(-symbolic.lowest(difference), symbolic.highest(difference)) < _INT32_LIMIT
-        if lane is not None and small and self.indices.varying(difference) == [lane]:
+        if lane is not None and self.indices.varying(difference) == [lane]:
             step = symbolic.linear_coefficient(difference, lane)
-            if isinstance(step, int):  # 32-bit lanes match float32's, so masks need no packing
-                first = self.out.convert(
-                    "trunc", self.indices.value(difference - lane * step), "int32"
+            # 32-bit lanes match float32's, so masks need no packing.
+            if isinstance(step, int) and abs(step) * self.indices.steps.stop < _INT32_LIMIT:
+                rest = difference - lane * step
+                first = self.indices.value(
+                    symbolic.maximum(symbolic.minimum(rest, _INT32_LIMIT), -_INT32_LIMIT)
                 )
+                first = self.out.convert("trunc", first, "int32")
                 limits = constant_vector([-step * i for i in self.indices.steps], "int32")
                 return arithmetic.operate(self.out, op, [first, limits], None)
         return arithmetic.operate(

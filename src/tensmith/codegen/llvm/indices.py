@@ -92,12 +92,21 @@ class Indices:
             for other in others:
                 result = out.intrinsic("smin", *out.matched(result, other))
             return result
+        if atom.kind == "broadcast":
+            return broadcast_size(out, [result, *others])
         divisor = others[0]
         if symbolic.lowest(atom.args[1]) < 1:  # a size of zero must not trap
             divisor = out.intrinsic("smax", *out.matched(divisor, constant(1, "int64")))
         if symbolic.lowest(atom.args[0]) >= 0:
             return out.binary("udiv" if atom.kind == "//" else "urem", result, divisor)
         return floor_division(out, result, divisor, wants_quotient=atom.kind == "//")
+
+
+def broadcast_size(out: FunctionWriter, sizes: list[Value]) -> Value:
+    result = sizes[0]
+    for size in sizes[1:]:
+        result = out.select(out.compare("icmp eq", result, constant(1, "int64")), size, result)
+    return result
 
 
 def _as_value(index: int | Value) -> Value:

@@ -188,14 +188,8 @@ class _Body:
         out, module = self.out, self.module
         size = stmt.buffer.shape[0] * dtypes.itemsize(stmt.buffer.dtype)
         if not isinstance(size, int):
-            rounded = self.indices.value((size // ALIGNMENT + 1) * ALIGNMENT)
-            args = [constant(ALIGNMENT, "int64"), rounded]
-            pointer = Value(out.effect(out.call("ptr", "aligned_alloc", args)), "pointer")
-            failed = out.compare("icmp eq", pointer, Value("null", "pointer"))
-            out.fail_if(failed, Status.OUT_OF_MEMORY)
-            with out.only_if(self.evaluator.negated(failed).text):
-                yield pointer.text
-                out.write(out.call("void", "free", [pointer]))
+            with self._sized_at_run_time(stmt, size) as pointer:
+                yield pointer
         elif stmt in self._stack_slots:
             yield self._stack_slots[stmt]
         elif size <= min(_MAX_STACK_BUFFER, _MAX_STACK_FRAME - self._stack_used):
@@ -211,6 +205,31 @@ class _Body:
                 module.scratch_bytes = max(module.scratch_bytes, self._scratch_used)
             yield out.offset("%scratch", start)
             self._scratch_used = start
+
+    @contextlib.contextmanager
+    def _sized_at_run_time(self, stmt: loops.Allocate, size: symbolic.Dim) -> Iterator[str]:
+        """On the stack if it turns out small, so that a buffer for each row costs no call."""
+        out = self.out
+        if stmt not in self._stack_slots and self._stack_used < _MAX_STACK_FRAME:
+            self._stack_used += _MAX_STACK_BUFFER
+            self._stack_slots[stmt] = out.stack(_MAX_STACK_BUFFER)
+        room = _MAX_STACK_BUFFER if stmt in self._stack_slots else 0
+        rounded = self.indices.value((size // ALIGNMENT + 1) * ALIGNMENT)
+        large, before = out.compare("icmp sgt", rounded, constant(room, "int64")), out.block
+        with out.only_if(large.text):
+            heap = out.effect(
+                out.call("ptr", "aligned_alloc", [constant(ALIGNMENT, "int64"), rounded])
+            )
+            arrivals = (
+                f"[{heap}, %{out.block}], [{self._stack_slots.get(stmt, '%context')}, %{before}]"
+            )
+        pointer = Value(out.effect(f"phi ptr {arrivals}"), "pointer")
+        failed = out.compare("icmp eq", pointer, Value("null", "pointer"))
+        out.fail_if(failed, Status.OUT_OF_MEMORY)
+        with out.only_if(self.evaluator.negated(failed).text):
+            yield pointer.text
+            with out.only_if(large.text):
+                out.write(out.call("void", "free", [pointer]))
 
     def _launch(self, loop: loops.For) -> None:
         """Pass what the loop uses through a closure to a task that runs a range of its steps."""

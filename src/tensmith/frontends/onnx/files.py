@@ -3,14 +3,17 @@
 import math
 import os
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError, Message
 
+from tensmith.core import dtypes
 from tensmith.core.dtypes import Array
 from tensmith.core.errors import ModelError
 from tensmith.core.files import PathLike
+from tensmith.ops.casts import bit_width
 
 MAX_FILE_BYTES = 2 << 30  # protobuf's own limit; larger models keep their weights outside
 _LFS_MARK = b"version https://git-lfs"
@@ -31,12 +34,22 @@ def read_model(path: PathLike) -> onnx.ModelProto:
     return model
 
 
-def read_tensor(path: PathLike) -> tuple[str, Array]:
-    """The name and the elements of a ``.pb`` file from a test folder."""
-    tensor = onnx.TensorProto()
-    _parse(path, tensor, "an ONNX tensor")
+def read_test_value(path: PathLike, kind: str | None = None) -> tuple[str, Any]:
+    """The name and the content of a ``.pb`` file from a test folder. `kind` is the model's for it."""
+    kinds = {"sequence_type": onnx.SequenceProto, "optional_type": onnx.OptionalProto}
+    stored: Any = kinds.get(kind or "", onnx.TensorProto)()
+    _parse(path, stored, "an ONNX tensor")
+
+    def content(value: Any) -> Any:
+        if isinstance(value, onnx.OptionalProto):
+            fields = [name for name in ("tensor_value", "sequence_value") if value.HasField(name)]  # type: ignore[arg-type]
+            return content(getattr(value, fields[0])) if fields else None
+        if isinstance(value, onnx.SequenceProto):
+            return list(map(content, value.tensor_values))
+        return tensor_array(value, Path(path))
+
     try:
-        return as_text(tensor.name), tensor_array(tensor, Path(path))
+        return as_text(stored.name), content(stored)
     except ModelError as error:
         raise ModelError(f"{os.fspath(path)}: {error}") from None
 
@@ -61,14 +74,38 @@ def tensor_array(tensor: onnx.TensorProto, source: Path | None) -> Array:
         if min(tensor.dims, default=0) < 0:
             raise ValueError(f"its shape is {list(tensor.dims)}")
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            return _external_array(tensor, np.dtype(dtype), source, label)
+            if (bits := bit_width(dtype) if dtype in dtypes.NARROW else 8) >= 8:
+                return _external_array(tensor, tuple(tensor.dims), np.dtype(dtype), source, label)
+            length = -(-math.prod(tensor.dims) * bits // 8)
+            packed = _external_array(tensor, (length,), np.dtype("uint8"), source, label).tobytes()
+            tensor = onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=packed)
         return onnx.numpy_helper.to_array(tensor)
     except (ValueError, TypeError, OverflowError) as error:
         raise ModelError(f"{label} is damaged: {error}") from None
 
 
+def sparse_array(tensor: onnx.SparseTensorProto, source: Path | None) -> Array:
+    values, indices = (tensor_array(each, source) for each in (tensor.values, tensor.indices))
+    try:
+        if math.prod(tensor.dims) * values.itemsize > MAX_FILE_BYTES:
+            raise ValueError("it is over the limit of 2 GiB")
+        dense = np.full(tuple(tensor.dims), "" if values.dtype == object else 0, values.dtype)
+        dense.flat[
+            indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)
+        ] = values
+    except (ValueError, TypeError, IndexError) as error:
+        raise ModelError(
+            f"sparse tensor {as_text(tensor.values.name)!r} is damaged: {error}"
+        ) from None
+    return dense
+
+
 def _external_array(
-    tensor: onnx.TensorProto, dtype: np.dtype, source: Path | None, label: str
+    tensor: onnx.TensorProto,
+    shape: tuple[int, ...],
+    dtype: np.dtype,
+    source: Path | None,
+    label: str,
 ) -> Array:
     fields = {as_text(entry.key): as_text(entry.value) for entry in tensor.external_data}
     location = fields.get("location", "")
@@ -81,7 +118,7 @@ def _external_array(
         raise ModelError(f"{label} keeps its data in {location!r}, outside the model's folder")
     if not path.is_file():
         raise ModelError(f"the external data file {path} of {label} is missing")
-    count, offset = math.prod(tensor.dims), int(fields.get("offset") or 0)
+    count, offset = math.prod(shape), int(fields.get("offset") or 0)
     if offset < 0 or int(fields.get("length") or count * dtype.itemsize) != count * dtype.itemsize:
         raise ValueError("the place of its external data does not match its shape")
     try:
@@ -92,7 +129,7 @@ def _external_array(
                     f"the external data file {path} is cut short: it ends inside {label}"
                 )
             file.seek(offset)
-            return np.fromfile(file, dtype, count).reshape(tuple(tensor.dims))
+            return np.fromfile(file, dtype, count).reshape(shape)
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror or error}") from None
 

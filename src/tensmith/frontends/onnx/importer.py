@@ -1,151 +1,125 @@
-"""Walks an ONNX model and builds its graph."""
+"""Builds the graph of an ONNX model."""
 
-import heapq
+import copy
 import os
-from collections import defaultdict
-from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import onnx
 
-from tensmith.core.errors import ModelError, UnsupportedError, listing
-from tensmith.frontends.onnx import layer_ops, math_ops, shape_ops  # noqa: F401 (they register)
-from tensmith.frontends.onnx.files import as_text, read_model, tensor_array
-from tensmith.frontends.onnx.inputs import Shapes, declare_inputs
-from tensmith.frontends.onnx.node import CONVERTERS, OnnxNode
-from tensmith.graph import Graph, Value, constant, origin
+from tensmith.core import dtypes, symbolic
+from tensmith.core.errors import ModelError, NotConstantError, listing
+from tensmith.frontends.onnx.catalog import Catalog
+from tensmith.frontends.onnx.files import as_text, read_model
+from tensmith.frontends.onnx.inputs import Shapes, Values, declare_inputs, describe, input_names
+from tensmith.frontends.onnx.node import Item
+from tensmith.frontends.onnx.scope import Context, Scope
+from tensmith.graph import Graph, Value
+from tensmith.graph.nodes import recording_bindings
+from tensmith.runtime.model import TensorInfo
+from tensmith.runtime.plan import Group
+from tensmith.runtime.specialised import MAX_FIXED_ELEMENTS
 
 Source = str | os.PathLike[str] | onnx.ModelProto
-_DEFAULT_DOMAINS = ("", "ai.onnx")
-_OLDEST_OPSET, _NEWEST_OPSET = 1, 29
 
 
-def from_onnx(model: Source, shapes: Shapes | None = None) -> Graph:
-    """The graph of an ONNX file or ``onnx.ModelProto``. Sizes left open become symbols."""
-    return import_onnx(model, shapes, examples=None)
+def from_onnx(model: Source, shapes: Shapes | None = None, values: Values | None = None) -> Graph:
+    """The graph of an ONNX file or ``onnx.ModelProto``. Sizes left open become symbols.
+
+    `values` turns inputs into constants. A sequence becomes one input or output for each element.
+    """
+    try:
+        return OnnxModel(model).convert(shapes, values).graph
+    except NotConstantError as need:
+        wanted = (("values", need.values), ("shapes", need.shapes))
+        hints = [f"; give {flag}= for {listing(sorted(names))}" for flag, names in wanted if names]
+        raise NotConstantError(f"{need}{''.join(hints)}", need.values, need.shapes) from None
 
 
-def import_onnx(model: Source, shapes: Shapes | None, examples: Shapes | None) -> Graph:
-    """Unless `examples` is None, every size must end up fixed; examples only fill in open ones."""
-    if not isinstance(model, str | os.PathLike | onnx.ModelProto):
-        raise ModelError(
-            f"expected an ONNX file's path or an onnx.ModelProto, not {type(model).__name__}"
+@dataclass(frozen=True)
+class Converted:
+    """There are groups only if some input or output is not a plain tensor."""
+
+    graph: Graph
+    groups: tuple[tuple[Group, ...], tuple[Group, ...]]  # of the inputs, and of the outputs
+
+
+class OnnxModel:
+    def __init__(self, model: Source) -> None:
+        if not isinstance(model, str | os.PathLike | onnx.ModelProto):
+            given = type(model).__name__
+            raise ModelError(f"expected an ONNX file's path or an onnx.ModelProto, not {given}")
+        self._path = None if isinstance(model, onnx.ModelProto) else Path(model)
+        self.proto = model if isinstance(model, onnx.ModelProto) else read_model(model)
+        if not self.proto.graph.output:
+            raise ModelError(f"{self._path or 'the model'} has no outputs")
+        self.catalog = Catalog(self.proto, str(self._path or "the model"))
+
+    @property
+    def inputs(self) -> list[TensorInfo]:
+        names = set(input_names(self.proto.graph))
+        return [describe(info) for info in self.proto.graph.input if as_text(info.name) in names]
+
+    @property
+    def outputs(self) -> list[TensorInfo]:
+        return list(map(describe, self.proto.graph.output))
+
+    def detach(self) -> None:
+        """Keep a copy of the model, which its owner may change before it is converted."""
+        if self._path is None:
+            self.proto = copy.deepcopy(self.proto)
+            self.catalog = Catalog(self.proto, "the model")
+        else:
+            self._path = self._path.absolute()
+
+    def convert(self, shapes: Shapes | None = None, values: Values | None = None) -> Converted:
+        """Raises `NotConstantError`, with what would help, if an axis or a rank is not known."""
+        self.catalog.refuse_unsupported()
+        graph, values = self.proto.graph, {} if values is None else values
+        items = declare_inputs(graph, {} if shapes is None else shapes, values)
+        fed = {name: item for name, item in items.items() if name not in values}
+        tensors = {item: name for name, item in fed.items() if isinstance(item, Value)}
+        small = {
+            value: name
+            for value, name in tensors.items()
+            if symbolic.lowest(value.type.size) <= MAX_FIXED_ELEMENTS and value.dtype != "string"
+        }
+        scope = Scope(Context(self.catalog, self._path, small), self.catalog.opsets)
+        try:
+            with recording_bindings() as bindings:
+                results = scope.run(graph, items)
+        except NotConstantError as need:
+            if not need.values:
+                need.shapes = frozenset(
+                    n for v, n in tensors.items() if symbolic.symbols_in(v.shape)
+                )
+            if not need.values and not need.shapes:  # a size may have been read from one of these
+                need.values = frozenset(n for v, n in small.items() if not dtypes.is_float(v.dtype))
+            raise
+        inputs, _, input_groups = _flattened(list(fed.items()))
+        names = [as_text(info.name) for info in graph.output]
+        outputs, output_names, output_groups = _flattened(list(zip(names, results, strict=True)))
+        unused = [item for item in scope.items.values() if isinstance(item, Value)]
+        return Converted(
+            Graph(inputs, outputs, output_names, [*unused, *bindings]),
+            (input_groups, output_groups),
         )
-    path = None if isinstance(model, onnx.ModelProto) else Path(model)
-    proto = model if isinstance(model, onnx.ModelProto) else read_model(model)
-    if not proto.graph.output:
-        raise ModelError(f"{path or 'the model'} has no outputs")
-    opset = _opset(proto, path)
-    _refuse_unsupported(proto.graph)
-    importer = _Importer(proto.graph, opset, path)
-    inputs = declare_inputs(proto.graph, {} if shapes is None else shapes, examples)
-    return importer.run(inputs)
 
 
-def _opset(model: onnx.ModelProto, path: Path | None) -> int:
-    versions = [entry.version for entry in model.opset_import if entry.domain in _DEFAULT_DOMAINS]
-    if not model.opset_import:
-        raise ModelError(f"{path or 'the model'} names no opset; it may be cut short")
-    version = int(max(versions, default=_NEWEST_OPSET))
-    if not _OLDEST_OPSET <= version <= _NEWEST_OPSET:
-        raise UnsupportedError(
-            f"{path or 'the model'} uses opset {version}, "
-            f"and Tensmith reads {_OLDEST_OPSET} to {_NEWEST_OPSET}"
-        )
-    return version
-
-
-def _label(node: onnx.NodeProto) -> str:
-    return as_text(node.name or next(filter(None, node.output), node.op_type))
-
-
-def _refuse_unsupported(graph: onnx.GraphProto) -> None:
-    users: dict[str, list[str]] = defaultdict(list)
-    pending = [graph]
-    while pending:
-        for node in pending.pop().node:
-            domain = "" if node.domain in _DEFAULT_DOMAINS else f"{as_text(node.domain)}."
-            if domain or node.op_type not in CONVERTERS:
-                users[domain + as_text(node.op_type)].append(_label(node))
-            pending += [a.g for a in node.attribute if a.type == onnx.AttributeProto.GRAPH]
-    if users:
-        lines = [
-            f"  {op} (node {listing(labels, limit=3)})" for op, labels in sorted(users.items())
-        ]
-        raise UnsupportedError(
-            "\n".join(["the model uses operators that are not supported:", *lines])
-        )
-
-
-class _Importer:
-    def __init__(self, graph: onnx.GraphProto, opset: int, path: Path | None) -> None:
-        if graph.sparse_initializer:
-            names = listing(as_text(each.values.name) for each in graph.sparse_initializer)
-            raise UnsupportedError(f"sparse initializers are not supported: {names}")
-        self.graph, self.opset, self.path = graph, opset, path
-        self.stored = {as_text(tensor.name): tensor for tensor in graph.initializer}
-        self.values: dict[str, Value] = {}
-
-    def run(self, inputs: list[Value]) -> Graph:
-        self.values.update({value.name or "": value for value in inputs})
-        for node in _in_dependency_order(self.graph.node):
-            try:
-                self._convert(node)
-            except ModelError as error:
-                raise type(error)(f"node {_label(node)!r} ({node.op_type}): {error}") from None
-            except (TypeError, ValueError, IndexError, OverflowError, AttributeError) as error:
-                # Attributes of the wrong kind or length surface as Python's own complaints.
-                raise ModelError(
-                    f"node {_label(node)!r} ({node.op_type}) is malformed: {error}"
-                ) from error
-        names = [as_text(info.name) for info in self.graph.output]
-        return Graph(inputs, [self._value(name) for name in names], names, self.values.values())
-
-    def _convert(self, node: onnx.NodeProto) -> None:
-        inputs = [self._value(as_text(name)) if name else None for name in node.input]
-        with origin(_label(node)):
-            converted = CONVERTERS[node.op_type](OnnxNode(node, self.opset, inputs, self.path))
-        results = [converted] if isinstance(converted, Value) else converted
-        if extra := [as_text(name) for name in node.output[len(results) :] if name]:
-            raise UnsupportedError(f"its further output {listing(extra)} is not supported")
-        for name, value in zip(map(as_text, node.output), results, strict=False):
-            if name in self.values or name in self.stored:
-                raise ModelError(f"the tensor {name!r} is defined twice")
-            if name:
-                self.values[name] = value
-                value.name = value.name or name
-
-    def _value(self, name: str) -> Value:
-        if name not in self.values:
-            if name not in self.stored:
-                raise ModelError(f"nothing in the model defines the tensor {name!r}")
-            array = tensor_array(self.stored[name], self.path)
-            try:
-                self.values[name] = constant(np.asarray(array))
-            except ModelError as error:
-                raise type(error)(f"tensor {name!r}: {error}") from None
-            self.values[name].name = name
-        return self.values[name]
-
-
-def _in_dependency_order(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
-    """The file's own order where it works; some tools write nodes before their inputs."""
-    producers = {name: i for i, node in enumerate(nodes) for name in node.output if name}
-    readers: dict[int, list[int]] = defaultdict(list)
-    waiting = []
-    for i, node in enumerate(nodes):
-        sources = {producers[name] for name in node.input if name in producers}
-        waiting.append(len(sources))
-        for source in sources:
-            readers[source].append(i)
-    ready, order = [i for i, count in enumerate(waiting) if count == 0], []
-    while ready:
-        order.append(heapq.heappop(ready))
-        for reader in readers[order[-1]]:
-            waiting[reader] -= 1
-            if waiting[reader] == 0:
-                heapq.heappush(ready, reader)
-    if stuck := [_label(nodes[i]) for i, count in enumerate(waiting) if count]:
-        raise ModelError(f"the graph has a cycle, which these nodes depend on: {listing(stuck, 5)}")
-    return [nodes[i] for i in order]
+def _flattened(items: list[tuple[str, Item]]) -> tuple[list[Value], list[str], tuple[Group, ...]]:
+    named, groups = [], []
+    for name, item in items:
+        if isinstance(item, Value):
+            named.append((name, item))
+            groups.append(Group(name, "tensor", 1))
+        elif isinstance(item, list):
+            named += [(f"{name}[{position}]", value) for position, value in enumerate(item)]
+            groups.append(Group(name, "sequence", len(item)))
+        else:
+            groups.append(Group(name, "none", 0))
+    plain = all(group.kind == "tensor" for group in groups)
+    return (
+        [value for _, value in named],
+        [name for name, _ in named],
+        () if plain else tuple(groups),
+    )

@@ -1,18 +1,31 @@
-"""The inputs of an ONNX model, and the shapes that the user gives them."""
+"""The inputs of an ONNX model, and the shapes and values that the user gives them."""
 
 import operator
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import onnx
 
-from tensmith.core.errors import InputError, ModelError, UnsupportedError, listing, suggestion
+from tensmith.core.errors import (
+    InputError,
+    ModelError,
+    NotConstantError,
+    UnsupportedError,
+    listing,
+    suggestion,
+)
 from tensmith.core.symbolic import Dim, Symbol
 from tensmith.frontends.onnx.files import as_text, dtype_name
-from tensmith.graph import Value, variable
+from tensmith.frontends.onnx.node import NOTHING, Item
+from tensmith.graph import Value, constant, variable
+from tensmith.runtime.model import TensorInfo
+from tensmith.runtime.ndarray import as_numpy, conforming
 
-Shapes = Mapping[str, Sequence[int]]
-# Each size is a number or a name, which is empty for an unnamed one. None is an unknown rank.
-_Declared = list[int | str] | None
+# A sequence has a list of shapes, and an optional that is empty has None.
+Shapes = Mapping[str, Any]
+Values = Mapping[str, Any]
+# Tools write these for a size that has no name.
+_NO_NAMES = ("", "?", "None", "-1")
 
 
 def input_names(graph: onnx.GraphProto) -> list[str]:
@@ -21,82 +34,119 @@ def input_names(graph: onnx.GraphProto) -> list[str]:
     return [as_text(info.name) for info in graph.input if info.name not in stored]
 
 
-def declare_inputs(graph: onnx.GraphProto, shapes: Shapes, examples: Shapes | None) -> list[Value]:
-    names, types = input_names(graph), {as_text(info.name): info.type for info in graph.input}
-    if len(set(names)) < len(names):
-        raise ModelError("the model has two inputs with the same name")
-    if not isinstance(shapes, Mapping):
-        raise InputError(f"shapes must be a dictionary from input name to shape, not {shapes!r}")
-    declared = {name: _declared_shape(name, types[name]) for name in names}
-    given = {
-        name: _filled(declared[name], x) for name, x in (examples or {}).items() if name in declared
-    }
-    given.update({name: _checked(name, shape, declared) for name, shape in shapes.items()})
-    named: dict[int | str, Dim] = {}  # a size that one input fixes holds for the others too
-    for name, shape in given.items():
-        pairs = zip(declared[name] or (), shape, strict=False)
-        named.update({label: size for label, size in pairs if label and isinstance(label, str)})
-
-    def size_of(size: int | str) -> Dim:
-        if isinstance(size, int):
-            return size
-        return named.setdefault(size, Symbol(size)) if size else Symbol("?")
-
-    inputs = []
-    for name in names:
-        known = given.get(name, declared[name])
-        sizes = [size_of(size) for size in known or ()]
-        if known is None or (examples is not None and not all(isinstance(n, int) for n in sizes)):
-            example = [size if isinstance(size, int) else 1 for size in sizes] or [1, 3, 224, 224]
-            found = "no shape" if known is None else f"the open shape {sizes}"
-            raise InputError(
-                f"input {name!r} has {found}; fix it, as in shapes={{{name!r}: {tuple(example)}}} "
-                f'or --input-shapes "{name}:{example}"'
-            )
-        try:
-            inputs.append(variable(name, sizes, dtype_name(types[name].tensor_type.elem_type)))
-        except ModelError as error:
-            raise type(error)(f"input {name!r}: {error}") from None
-    return inputs
-
-
-def _declared_shape(name: str, kind: onnx.TypeProto) -> _Declared:
-    if not kind.HasField("tensor_type"):
-        raise UnsupportedError(f"input {name!r} is not a tensor; only tensors are supported")
-    if not kind.tensor_type.HasField("shape"):
-        return None
-    return [
+def describe(info: onnx.ValueInfoProto) -> TensorInfo:
+    """What the file says of a tensor, or of a sequence's. An unknown rank is ``("...",)``."""
+    tensor = _tensor_type(info.type)
+    sizes = [
         dim.dim_value
         if dim.HasField("dim_value") and dim.dim_value >= 0
-        else as_text(dim.dim_param)
-        for dim in kind.tensor_type.shape.dim
+        else as_text(dim.dim_param) or "?"
+        for dim in tensor.shape.dim
     ]
+    dtype = dtype_name(tensor.elem_type) if tensor.elem_type else "?"
+    return TensorInfo(
+        as_text(info.name), tuple(sizes) if tensor.HasField("shape") else ("...",), dtype
+    )
 
 
-def _filled(declared: _Declared, example: Sequence[int]) -> list[int]:
-    """An example that does not fit is found out when it is fed, with the expected shape named."""
-    if declared is None:
-        return list(example)
-    sizes = example if len(example) == len(declared) else [1] * len(declared)
-    return [
-        own if isinstance(own, int) else size for own, size in zip(declared, sizes, strict=True)
-    ]
+def declare_inputs(graph: onnx.GraphProto, shapes: Shapes, values: Values) -> dict[str, Item]:
+    names = input_names(graph)
+    if len(set(names)) < len(names):
+        raise ModelError("the model has two inputs with the same name")
+    for kind, given in (("shape", shapes), ("value", values)):
+        if not isinstance(given, Mapping):
+            raise InputError(
+                f"{kind}s must be a dictionary from input name to {kind}, not {given!r}"
+            )
+        for name in given.keys() - set(names):
+            hint = suggestion(name, names)
+            raise InputError(
+                f"a {kind} is given for {name!r}{hint}, but the inputs are {listing(names)}"
+            )
+    infos = {name: info for info in graph.input if (name := as_text(info.name)) in names}
+    declarer = _Declarer()
+    items: dict[str, Item] = {}
+    # Given sizes come first, since one that an input fixes holds for the others too.
+    for name in sorted(names, key=lambda name: name not in shapes and name not in values):
+        try:
+            items[name] = declarer.declare(infos[name], shapes, values)
+        except NotConstantError:
+            raise
+        except ModelError as error:
+            raise type(error)(f"input {name!r}: {error}") from None
+    return {name: items[name] for name in names}
 
 
-def _checked(name: str, shape: Sequence[int], declared: Mapping[str, _Declared]) -> list[int]:
-    if name not in declared:
-        hint = suggestion(name, declared)
-        raise InputError(
-            f"a shape is given for {name!r}{hint}, but the inputs are {listing(declared)}"
-        )
+class _Declarer:
+    def __init__(self) -> None:
+        self._named: dict[int | str, Dim] = {}
+
+    def declare(self, proto: onnx.ValueInfoProto, shapes: Shapes, values: Values) -> Item:
+        info, kind = describe(proto), proto.type
+        name, is_optional = info.name, kind.HasField("optional_type")
+        kind = kind.optional_type.elem_type if is_optional else kind
+        is_sequence = kind.HasField("sequence_type")
+        if not (kind.sequence_type.elem_type if is_sequence else kind).HasField("tensor_type"):
+            raise UnsupportedError(
+                "only tensors, and sequences and optionals of them, are supported"
+            )
+        if name in values:
+            array = as_numpy(values[name], f"the value of {name!r}", info.dtype)
+            self._fix(info, array.shape)
+            return constant(conforming(array, array.shape, info.dtype, f"input {name!r}").copy())
+        if name not in shapes:
+            if is_optional or is_sequence or info.shape == ("...",):
+                what = (
+                    "is optional"
+                    if is_optional
+                    else "is a sequence"
+                    if is_sequence
+                    else "has no shape"
+                )
+                raise NotConstantError(f"input {name!r} {what}", shapes=[name])
+            return variable(
+                name, [self._size(name, *pair) for pair in enumerate(info.shape)], info.dtype
+            )
+        if is_optional and shapes[name] is None:
+            return NOTHING
+        if not is_sequence:
+            return variable(name, self._fix(info, shapes[name]), info.dtype)
+        if not isinstance(shapes[name], Sequence):
+            raise InputError(f"{name!r} is a sequence, so it takes a list of shapes")
+        listed: list[Value] = []
+        for position, shape in enumerate(shapes[name]):
+            listed.append(variable(f"{name}[{position}]", _sizes(name, shape), info.dtype))
+        return listed
+
+    def _size(self, name: str, axis: int, size: int | str) -> Dim:
+        if isinstance(size, int):
+            return size
+        if size in _NO_NAMES:
+            return Symbol(f"{name}.shape[{axis}]")
+        return self._named.setdefault(size, Symbol(size))
+
+    def _fix(self, info: TensorInfo, shape: Any) -> list[int]:
+        sizes = _sizes(info.name, shape)
+        if info.shape != ("...",):
+            if len(info.shape) != len(sizes):
+                raise InputError(
+                    f"input {info.name!r} has {len(info.shape)} axes, {list(info.shape)}, "
+                    f"but the shape given is {tuple(sizes)}"
+                )
+            self._named.update(zip(info.shape, sizes, strict=True))
+        return sizes
+
+
+def _sizes(name: str, shape: Any) -> list[int]:
     try:
         sizes = [operator.index(size) for size in shape]
     except TypeError:
         sizes = [-1]
     if min(sizes, default=0) < 0:
         raise InputError(f"the shape of {name!r} must be a list of fixed sizes, not {shape!r}")
-    if (own := declared[name]) is not None and len(own) != len(sizes):
-        raise InputError(
-            f"input {name!r} has {len(own)} axes, {own}, but the shape given is {tuple(sizes)}"
-        )
     return sizes
+
+
+def _tensor_type(kind: onnx.TypeProto) -> onnx.TypeProto.Tensor:
+    kind = kind.optional_type.elem_type if kind.HasField("optional_type") else kind
+    return (kind.sequence_type.elem_type if kind.HasField("sequence_type") else kind).tensor_type

@@ -1,77 +1,83 @@
 """ONNX's elementwise operators, activations, reductions and matrix products."""
 
 import functools
+import math
 
-from tensmith.core import dtypes
-from tensmith.frontends.onnx.files import dtype_name
-from tensmith.frontends.onnx.node import CONVERTERS, OnnxNode, converts
+from tensmith.core import dtypes, symbolic
+from tensmith.frontends.onnx.node import OnnxNode, converts, register_all
 from tensmith.graph import Value
-from tensmith.ops import arithmetic, layers, shapes
-from tensmith.ops.arithmetic import add, apply, cast, divide, multiply, select
+from tensmith.ops import activations, arithmetic, layers, scans, shapes
+from tensmith.ops.arithmetic import apply, clip, equal, reduce, select
 from tensmith.ops.base import normal_axis, require
+from tensmith.ops.casts import BitCast, bit_width, cast
+from tensmith.ops.einsum import einsum
+from tensmith.ops.host import on_host
+from tensmith.ops.movement import Broadcast
+from tensmith.ops.sorting import arg_extreme
 
 _UNARY = (
-    "Abs",
-    "Ceil",
-    "Cos",
-    "Erf",
-    "Exp",
-    "Floor",
-    "Log",
-    "Neg",
-    "Not",
-    "Round",
-    "Sin",
-    "Sqrt",
-    "Tanh",
+    "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Exp Expm1 Floor Log Log1p Neg Not Round "
+    "Sin Sinh Sqrt Tan Tanh"
 )
 _BINARY = {
     **{name: name.lower() for name in ("Add", "Sub", "Mul", "Div", "And", "Or", "Xor")},
+    **{f"Bitwise{name}": name.lower() for name in ("And", "Or", "Xor")},
     "Less": "lt",
     "LessOrEqual": "le",
     "Equal": "eq",
 }
 _SWAPPED = {"Greater": "lt", "GreaterOrEqual": "le"}
 _VARIADIC = {"Sum": "add", "Mean": "add", "Max": "max", "Min": "min"}
-_REDUCTIONS = {f"Reduce{kind.title()}": kind for kind in ("sum", "mean", "max", "min", "prod")}
+_REDUCTIONS = "Sum Mean Max Min Prod L1 L2 SumSquare LogSum LogSumExp"
 
-CONVERTERS.update(
+register_all(
     {
-        "Reciprocal": lambda node: divide(1, node[0]),
-        "IsNaN": lambda node: apply("ne", node[0], node[0]),
-        "Where": lambda node: select(node[0], node[1], node[2]),
-        "Pow": lambda node: layers.power(*_aligned_operands(node)),
-        "Cast": lambda node: cast(node[0], dtype_name(node.attribute("to"))),
-        "CastLike": lambda node: cast(node[0], node[1].dtype),
+        "BitwiseNot": lambda node: ~node[0],
+        "Reciprocal": lambda node: 1 / node[0],
+        "Sign": lambda node: activations.sign(node[0]),
+        "Erf": lambda node: cast(apply("erf", _as_float(node[0])), node[0].dtype),
+        "IsNaN": lambda node: arithmetic.is_nan(node[0]),
+        "Mod": lambda node: apply("rem" if node.flag("fmod") else "floormod", node[0], node[1]),
+        "Pow": lambda node: activations.power(*_aligned_operands(node)),
         "MatMul": lambda node: arithmetic.matmul(node[0], node[1]),
-        "Relu": lambda node: layers.relu(node[0]),
-        "LeakyRelu": lambda node: layers.leaky_relu(node[0], node.attribute("alpha", 0.01)),
-        "Elu": lambda node: layers.elu(node[0], node.attribute("alpha", 1.0)),
-        "Sigmoid": lambda node: layers.sigmoid(node[0]),
-        "Softplus": lambda node: layers.softplus(node[0]),
-        "Mish": lambda node: multiply(node[0], apply("tanh", layers.softplus(node[0]))),
-        "HardSwish": lambda node: multiply(node[0], layers.hard_sigmoid(node[0], 1 / 6, 0.5)),
-        "Gelu": lambda node: layers.gelu(
+        "Einsum": lambda node: einsum(node.attribute("equation"), node.all_inputs()),
+        "Relu": lambda node: activations.relu(node[0]),
+        "LeakyRelu": lambda node: activations.leaky_relu(node[0], node.attribute("alpha", 0.01)),
+        "ThresholdedRelu": lambda node: activations.thresholded_relu(
+            node[0], node.attribute("alpha", 1.0)
+        ),
+        "Elu": lambda node: activations.elu(node[0], node.attribute("alpha", 1.0)),
+        "Sigmoid": lambda node: activations.sigmoid(node[0]),
+        "Softplus": lambda node: activations.softplus(node[0]),
+        "Softsign": lambda node: activations.softsign(node[0]),
+        "Mish": lambda node: node[0] * apply("tanh", activations.softplus(node[0])),
+        "HardSwish": lambda node: node[0] * activations.hard_sigmoid(node[0], 1 / 6, 0.5),
+        "Gelu": lambda node: activations.gelu(
             node[0], node.choice("approximate", "none", "tanh") == "tanh"
         ),
     }
 )
+register_all(
+    {
+        "Where": lambda node: select(node[0], node[1], node[2]),
+        "BitCast": lambda node: BitCast(dtypes.storable(node.dtype("to")))(node[0]),
+    },
+    any_type=True,
+)
 
 
-@converts(*_UNARY)
+@converts(*_UNARY.split())
 def _unary(node: OnnxNode) -> Value:
-    return apply(node.proto.op_type.lower(), node[0])
+    is_whole = dtypes.is_integer(node[0].dtype) and node.op_type in ("Ceil", "Floor", "Round")
+    return node[0] if is_whole else apply(node.op_type.lower(), node[0])
 
 
 @converts(*_BINARY, *_SWAPPED)
 def _binary(node: OnnxNode) -> Value:
     left, right = _aligned_operands(node)
-    op_type = node.proto.op_type
-    return (
-        apply(_SWAPPED[op_type], right, left)
-        if op_type in _SWAPPED
-        else apply(_BINARY[op_type], left, right)
-    )
+    if node.op_type in _SWAPPED:
+        return apply(_SWAPPED[node.op_type], right, left)
+    return apply(_BINARY[node.op_type], left, right)
 
 
 def _aligned_operands(node: OnnxNode) -> tuple[Value, Value]:
@@ -85,26 +91,49 @@ def _aligned_operands(node: OnnxNode) -> tuple[Value, Value]:
 
 @converts(*_VARIADIC)
 def _variadic(node: OnnxNode) -> Value:
-    result = functools.reduce(
-        functools.partial(apply, _VARIADIC[node.proto.op_type]), node.all_inputs()
-    )
-    return divide(result, len(node.inputs)) if node.proto.op_type == "Mean" else result
+    result = functools.reduce(functools.partial(apply, _VARIADIC[node.op_type]), node.all_inputs())
+    return result / len(node.inputs) if node.op_type == "Mean" else result
 
 
-@converts("Mod")
-def _mod(node: OnnxNode) -> Value:
-    return apply("rem" if node.attribute("fmod", 0) else "floormod", node[0], node[1])
+@converts("Cast", "CastLike", any_type=True)
+def _cast(node: OnnxNode) -> Value:
+    x, dtype = node[0], node[1].dtype if node.op_type == "CastLike" else node.dtype("to")
+    if x.dtype != dtype == "string":
+        return on_host("format", [cast(x, dtypes.widened(x.dtype))], (x.shape, dtype))[0]
+    if x.dtype == "string" != dtype:
+        whole = dtypes.is_integer(dtype)
+        (x,) = on_host("parse", [x], (x.shape, dtype if whole else "float64"), whole=whole)
+    rounding = node.choice("round_mode", "up", "down", "nearest")
+    result = cast(x, dtype, node.flag("saturate", True), rounding)  # type: ignore[arg-type]
+    if (
+        node.opset < 24 and dtype.endswith("fnuz") and x.dtype != dtype
+    ):  # infinity did not saturate yet
+        wide = _as_float(cast(x, dtypes.widened(x.dtype)))
+        return select(abs(wide) < math.inf, result, cast(wide, dtype, saturate=False))
+    return result
+
+
+@converts("BitShift")
+def _bit_shift(node: OnnxNode) -> Value:
+    x, amount, last = node[0], node[1], bit_width(node[0].dtype) - 1
+    fits = (amount >= 0) & (amount <= last)
+    function = "shl" if node.choice("direction", "LEFT", "RIGHT") == "LEFT" else "shr"
+    shifted = apply(function, x, select(fits, amount, last))
+    return shifted if function == "shr" and x.dtype in dtypes.SIGNED else select(fits, shifted, 0)
+
+
+@converts("IsInf")
+def _is_inf(node: OnnxNode) -> Value:
+    above = equal(node[0], math.inf if node.flag("detect_positive", True) else math.nan)
+    return above | equal(node[0], -math.inf if node.flag("detect_negative", True) else math.nan)
 
 
 @converts("Clip")
 def _clip(node: OnnxNode) -> Value:
     if node.opset >= 11:
-        limits = [
-            value and shapes.reshape(value, ()) for value in (node.optional(1), node.optional(2))
-        ]
-        return layers.clip(node[0], *limits)
+        return clip(node[0], *[node.optional(i) and node.scalar(i) for i in (1, 2)])
     largest = 3.4028234663852886e38
-    return layers.clip(node[0], node.attribute("min", -largest), node.attribute("max", largest))
+    return clip(node[0], node.attribute("min", -largest), node.attribute("max", largest))
 
 
 @converts("PRelu")
@@ -112,67 +141,97 @@ def _prelu(node: OnnxNode) -> Value:
     x, slope = node[0], node[1]
     if node.opset < 7 and slope.rank == 1 and slope.shape != (1,):
         slope = layers.per_channel(slope, x)
-    return layers.leaky_relu(x, slope)
+    return activations.leaky_relu(x, slope)
 
 
 @converts("Selu")
 def _selu(node: OnnxNode) -> Value:
-    curve = layers.elu(node[0], node.attribute("alpha", 1.6732631921768188))
-    return multiply(curve, node.attribute("gamma", 1.0507010221481323))
+    curve = activations.elu(node[0], node.attribute("alpha", 1.6732631921768188))
+    return curve * float(node.attribute("gamma", 1.0507010221481323))
 
 
 @converts("HardSigmoid")
 def _hard_sigmoid(node: OnnxNode) -> Value:
-    return layers.hard_sigmoid(node[0], node.attribute("alpha", 0.2), node.attribute("beta", 0.5))
+    alpha, beta = node.attribute("alpha", 0.2), node.attribute("beta", 0.5)
+    return activations.hard_sigmoid(node[0], alpha, beta)
 
 
 @converts("Swish")
 def _swish(node: OnnxNode) -> Value:
-    return multiply(node[0], layers.sigmoid(_scaled(node[0], node.attribute("alpha", 1.0))))
+    return node[0] * activations.sigmoid(_scaled(node[0], node.attribute("alpha", 1.0)))
 
 
-@converts("Softmax", "LogSoftmax")
+@converts("Softmax", "LogSoftmax", "Hardmax")
 def _softmax(node: OnnxNode) -> Value:
-    x, log = node[0], node.proto.op_type == "LogSoftmax"
-    if node.opset >= 13:
-        return layers.Softmax(normal_axis(node.attribute("axis", -1), x.rank), log)(x)
-    # Older opsets normalise over every axis from `axis` on.
-    return shapes.reshape(
-        layers.Softmax(1, log)(shapes.flatten(x, node.attribute("axis", 1))), x.shape
-    )
+    x, axis = node[0], node.attribute("axis", -1 if node.opset >= 13 else 1)
+    if node.opset < 13 and axis not in (-1, x.rank - 1):  # it covered every axis from `axis` on
+        x, axis = shapes.flatten(x, axis), 1
+    axis = normal_axis(axis, x.rank)
+    if node.op_type != "Hardmax":
+        x = layers.Softmax(axis, node.op_type == "LogSoftmax")(x)
+    elif x.shape[axis] != 0:
+        x = cast(
+            equal(shapes.iota(x.shape[axis], axis, x.rank), arg_extreme("max", x, axis)), x.dtype
+        )
+    return shapes.reshape(x, node[0].shape)
 
 
-@converts(*_REDUCTIONS)
+@converts(*[f"Reduce{kind}" for kind in _REDUCTIONS.split()])
 def _reduce(node: OnnxNode) -> Value:
-    x, kind = node[0], _REDUCTIONS[node.proto.op_type]
-    axes = node.integers("axes", 1, since=13 if kind == "sum" else 18, default=[])
-    if not axes and not node.attribute("noop_with_empty_axes", 0):
+    x, kind = node[0], node.op_type.removeprefix("Reduce")
+    axes = node.integers("axes", 1, since=13 if kind == "Sum" else 18, default=[])
+    if not axes and not node.flag("noop_with_empty_axes"):
         axes = range(x.rank)
-    return arithmetic.reduce(kind, x, axes, bool(node.attribute("keepdims", 1)))
+    if kind == "LogSumExp":
+        result = layers.log_sum_exp(_as_float(x), axes)
+    elif kind == "LogSum":
+        result = arithmetic.log(reduce("sum", _as_float(x), axes))
+    elif kind == "L2":
+        result = arithmetic.sqrt(reduce("sum", (wide := _as_float(x)) * wide, axes))
+    elif kind in ("L1", "SumSquare"):
+        result = reduce("sum", abs(x) if kind == "L1" else x * x, axes)
+    else:
+        result = reduce(kind.lower(), x, axes)
+    result = cast(result, x.dtype)
+    return result if node.flag("keepdims", True) else shapes.squeeze(result, axes)
+
+
+@converts("CumSum", "CumProd")
+def _cumulative(node: OnnxNode) -> Value:
+    (axis,), function = (
+        node.integers("axis", 1, since=0),
+        "add" if node.op_type == "CumSum" else "mul",
+    )
+    return scans.accumulate(function, node[0], axis, node.flag("exclusive"), node.flag("reverse"))
+
+
+@converts("Det")
+def _det(node: OnnxNode) -> Value:
+    *batch, rows, columns = node[0].shape
+    matrices = shapes.reshape(node[0], (symbolic.product(batch), rows, columns))
+    return shapes.reshape(scans.Determinant()(matrices), batch)
 
 
 @converts("Gemm")
 def _gemm(node: OnnxNode) -> Value:
-    a, b, c = node[0], node[1], node.optional(2)
+    a, b, c, beta = node[0], node[1], node.optional(2), node.attribute("beta", 1.0)
     matrices = b.rank == 2 and (a.rank == 2 or node.opset >= 29)
     require(matrices, f"it takes two matrices, not {a.type} and {b.type}")
-    if node.attribute("transA", 0) and a.rank > 1:
-        a = shapes.transpose(a, (*range(a.rank - 2), a.rank - 1, a.rank - 2))
-    b = shapes.transpose(b, (1, 0)) if node.attribute("transB", 0) else b
-    product, beta = (
-        _scaled(arithmetic.matmul(a, b), node.attribute("alpha", 1.0)),
-        node.attribute("beta", 1.0),
-    )
+    a = shapes.move_axis(a, -1, -2) if node.flag("transA") and a.rank > 1 else a
+    b = shapes.transpose(b, (1, 0)) if node.flag("transB") else b
+    product = _scaled(arithmetic.matmul(a, b), node.attribute("alpha", 1.0))
     if c is None or beta == 0:
         return product
-    result = add(product, _scaled(c, beta))
-    require(result.shape == product.shape, f"C of {c.type} does not broadcast to {product.type}")
-    return result
+    c = shapes.with_rank(_scaled(c, beta), product.rank)
+    Broadcast(product.shape).result_types([c])
+    return product + shapes.stretched(c, product.shape)
 
 
 def _scaled(x: Value, factor: float) -> Value:
     if factor == 1:
         return x
-    if dtypes.is_float(x.dtype) or factor == int(factor):
-        return multiply(x, factor)
-    return cast(multiply(cast(x, "float64"), factor), x.dtype)
+    return cast((x if factor == int(factor) else _as_float(x)) * factor, x.dtype)
+
+
+def _as_float(x: Value) -> Value:
+    return x if dtypes.is_float(x.dtype) else cast(x, "float64")

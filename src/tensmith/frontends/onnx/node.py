@@ -3,40 +3,80 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 
 import onnx
 
+from tensmith.core import symbolic
 from tensmith.core.dtypes import Array
 from tensmith.core.errors import ModelError, UnsupportedError
-from tensmith.frontends.onnx.files import as_text, tensor_array
+from tensmith.core.symbolic import Dim
+from tensmith.frontends.onnx.files import as_text, dtype_name, sparse_array, tensor_array
 from tensmith.graph import Value
-from tensmith.graph.graph import constant_value
+from tensmith.ops import numbers, shapes
+from tensmith.ops.movement import static
 
 _REQUIRED: Any = object()
-_MAX_LIST_OPERAND = 1 << 16
+_MAX_LIST_OPERAND = 4096
+
+
+class Nothing:
+    """An optional that is empty. One that is not is simply its content."""
+
+
+NOTHING = Nothing()
+# A sequence is a list while importing, so its elements are ordinary tensors.
+Item: TypeAlias = Value | list[Value] | Nothing
+
+
+class Scope(Protocol):
+    opset: int
+    source: Path | None
+    sizes_read: dict[Value, list[Dim]]
+
+    def run_graph(self, graph: onnx.GraphProto, arguments: Sequence[Item]) -> list[Item]: ...
+
+    def known(self, value: Value, role: str) -> Array: ...
 
 
 @dataclass(frozen=True)
 class OnnxNode:
-    """``node[i]`` is an input that must be there."""
+    """``node[i]`` is an input tensor that must be there."""
 
     proto: onnx.NodeProto
-    opset: int
-    inputs: Sequence[Value | None]
-    source: Path | None
+    inputs: Sequence[Item | None]
+    scope: Scope
+
+    @property
+    def opset(self) -> int:
+        return self.scope.opset
+
+    @property
+    def op_type(self) -> str:
+        return str(self.proto.op_type)
 
     def __getitem__(self, position: int) -> Value:
-        value = self.optional(position)
-        if value is None:
-            raise ModelError(f"input {position} is missing")
+        value = self.item(position)
+        if not isinstance(value, Value):
+            raise ModelError(
+                f"input {position} must be a tensor, not a sequence or an empty optional"
+            )
         return value
 
-    def optional(self, position: int) -> Value | None:
-        return self.inputs[position] if position < len(self.inputs) else None
+    def item(self, position: int) -> Item:
+        if (item := self.inputs[position] if position < len(self.inputs) else None) is None:
+            raise ModelError(f"input {position} is missing")
+        return item
 
-    def all_inputs(self) -> list[Value]:
-        return [self[position] for position in range(max(len(self.inputs), 1))]
+    def optional(self, position: int) -> Value | None:
+        given = position < len(self.inputs) and self.inputs[position] is not None
+        return self[position] if given else None
+
+    def scalar(self, position: int) -> Value:
+        return shapes.reshape(self[position], ())
+
+    def all_inputs(self, start: int = 0) -> list[Value]:
+        return [self[position] for position in range(start, max(len(self.inputs), 1))]
 
     def wants_output(self, position: int) -> bool:
         return any(self.proto.output[position : position + 1])
@@ -44,13 +84,17 @@ class OnnxNode:
     def attribute(self, name: str, default: Any = _REQUIRED) -> Any:
         for attribute in self.proto.attribute:
             if attribute.name == name:
-                value = onnx.helper.get_attribute_value(attribute)
-                if isinstance(value, onnx.TensorProto):
-                    return tensor_array(value, self.source)
-                return as_text(value) if isinstance(value, bytes) else value
+                return self._plain(onnx.helper.get_attribute_value(attribute))
         if default is _REQUIRED:
             raise ModelError(f"the attribute {name!r} is missing")
         return default
+
+    def flag(self, name: str, default: bool = False) -> bool:
+        return bool(self.attribute(name, default))
+
+    def dtype(self, name: str, default: str = _REQUIRED) -> str:
+        code = self.attribute(name, _REQUIRED if default is _REQUIRED else 0)
+        return dtype_name(code) if code or default is _REQUIRED else default
 
     def choice(self, name: str, *options: str) -> str:
         """A text attribute, whose default is the first option."""
@@ -62,20 +106,11 @@ class OnnxNode:
         return str(value)
 
     def known(self, position: int, role: str) -> Array:
-        """An input that decides a shape, so its elements are needed now."""
-        value = self[position]
-        size = value.type.size
-        array = (
-            constant_value(value) if isinstance(size, int) and size <= _MAX_LIST_OPERAND else None
-        )
-        if array is None:
-            raise UnsupportedError(
-                f"its {role} {value.name!r} must be a constant, not fed at run time"
-            )
-        return array
+        """An input that decides an axis or a rank, so its elements are needed now."""
+        return self.scope.known(self._short(position, role), role)
 
     def integers(self, name: str, position: int, since: int, default: Any = _REQUIRED) -> Any:
-        """A list that was an attribute until opset `since`, and is an input from then on."""
+        """A list, needed now, that was an attribute until opset `since` and is then an input."""
         if self.opset < since:
             return self.attribute(name, default)
         if self.optional(position) is None and default is not _REQUIRED:
@@ -85,14 +120,55 @@ class OnnxNode:
             raise ModelError(f"its {name} must be integers, not {array.dtype}")
         return array.reshape(-1).tolist()
 
+    def numbers(self, name: str, position: int, since: int = 0, default: Any = _REQUIRED) -> Any:
+        """Like `integers`, but only the length is needed now."""
+        if self.opset < since or self.optional(position) is None:
+            return self.integers(name, position, since, default)
+        return numbers.numbers_of(self._short(position, name))
 
-Converter = Callable[[OnnxNode], Value | Sequence[Value]]
+    def sizes(self, name: str, position: int) -> list[Dim]:
+        """An input of sizes. Those that only the data decides become symbols."""
+        value, read = self[position], self.scope.sizes_read
+        if value not in read:
+            found = enumerate(self.numbers(name, position))
+            read[value] = [numbers.as_size(each, f"{value.name or name}[{i}]") for i, each in found]
+        return read[value]
+
+    def size(self, name: str, position: int) -> Dim:
+        if len(found := self.sizes(name, position)) != 1 or symbolic.highest(found[0]) < 0:
+            raise ModelError(f"its {name} must be one size, not {found}")
+        return found[0]
+
+    def _short(self, position: int, role: str) -> Value:
+        if static((self[position].type.size,))[0] > _MAX_LIST_OPERAND:
+            raise ModelError(f"its {role} has over {_MAX_LIST_OPERAND} elements")
+        return self[position]
+
+    def _plain(self, value: Any) -> Any:
+        if isinstance(value, onnx.TensorProto):
+            return tensor_array(value, self.scope.source)
+        if isinstance(value, onnx.SparseTensorProto):
+            return sparse_array(value, self.scope.source)
+        if isinstance(value, list) and value and isinstance(value[0], bytes):
+            return list(map(as_text, value))
+        return as_text(value) if isinstance(value, bytes) else value
+
+
+# A converter gives its one tensor, or a list of all its results.
+Converter = Callable[[OnnxNode], Value | Sequence[Item]]
 CONVERTERS: dict[str, Converter] = {}
+# These take narrow types as they are. The others get them widened, and their results narrowed.
+ANY_TYPE: set[str] = set()
 
 
-def converts(*op_types: str) -> Callable[[Converter], Converter]:
+def converts(*op_types: str, any_type: bool = False) -> Callable[[Converter], Converter]:
     def register(converter: Converter) -> Converter:
-        CONVERTERS.update(dict.fromkeys(op_types, converter))
+        register_all(dict.fromkeys(op_types, converter), any_type)
         return converter
 
     return register
+
+
+def register_all(converters: dict[str, Converter], any_type: bool = False) -> None:
+    CONVERTERS.update(converters)
+    ANY_TYPE.update(converters if any_type else ())

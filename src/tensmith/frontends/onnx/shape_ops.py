@@ -1,35 +1,47 @@
 """ONNX's constants, and its operators that reshape, cut and join tensors."""
 
-import itertools
-import math
+import functools
+import operator
 
 import numpy as np
 
-from tensmith.core.errors import UnsupportedError
+from tensmith.core import symbolic
+from tensmith.core.abi import MAX_TENSOR_BYTES
+from tensmith.core.errors import ModelError
 from tensmith.core.symbolic import Dim
-from tensmith.frontends.onnx.node import CONVERTERS, OnnxNode, converts
+from tensmith.frontends.onnx.node import OnnxNode, converts, register_all
 from tensmith.graph import Value, constant
-from tensmith.ops import arithmetic, shapes
+from tensmith.ops import shapes
+from tensmith.ops.arithmetic import as_value, ceil, clip, equal, maximum, select
 from tensmith.ops.base import normal_axes, normal_axis, require
-from tensmith.ops.movement import Iota, static
+from tensmith.ops.casts import Cast, cast
+from tensmith.ops.movement import static
+from tensmith.ops.numbers import Number, as_size, greater, if_negative, lesser
+from tensmith.ops.sizes import sizes_tensor
 
 _CONSTANT_TYPES = {
-    "value": None,
-    "value_float": "float32",
-    "value_floats": "float32",
-    "value_int": "int64",
-    "value_ints": "int64",
+    **dict.fromkeys(("value", "sparse_value")),
+    **dict.fromkeys(("value_float", "value_floats"), "float32"),
+    **dict.fromkeys(("value_int", "value_ints"), "int64"),
+    **dict.fromkeys(("value_string", "value_strings"), "string"),
 }
+_BEYOND_ANY_AXIS = MAX_TENSOR_BYTES
 
-CONVERTERS.update(
+register_all(
     {
-        "Identity": lambda node: node[0],
+        "Identity": lambda node: [node.item(0)],
         "Flatten": lambda node: shapes.flatten(node[0], node.attribute("axis", 1)),
         "Unsqueeze": lambda node: shapes.unsqueeze(node[0], node.integers("axes", 1, since=13)),
-        "Expand": lambda node: shapes.expand(node[0], node.integers("shape", 1, since=0)),
-        "Gather": lambda node: shapes.take(node[0], node[1], node.attribute("axis", 0)),
-        "Size": lambda node: constant(math.prod(static(node[0].shape)), "int64"),
-    }
+        "Expand": lambda node: shapes.expand(node[0], node.sizes("shape", 1)),
+        "Size": lambda node: sizes_tensor(node[0].type.size),
+        "Shape": lambda node: sizes_tensor(
+            node[0].shape[node.attribute("start", 0) : node.attribute("end", None)]
+        ),
+        "Transpose": lambda node: shapes.transpose(
+            node[0], node.attribute("perm", None) or range(node[0].rank)[::-1]
+        ),
+    },
+    any_type=True,
 )
 
 
@@ -38,48 +50,72 @@ def _constant(node: OnnxNode) -> Value:
     for name, dtype in _CONSTANT_TYPES.items():
         if (value := node.attribute(name, None)) is not None:
             return constant(value, dtype)
-    raise UnsupportedError("only dense constants of numbers are supported")
+    raise ModelError("it has no value")
 
 
 @converts("ConstantOfShape")
 def _constant_of_shape(node: OnnxNode) -> Value:
     fill = node.attribute("value", np.float32(0))
-    return shapes.expand(constant(fill.reshape(())), node.integers("shape", 0, since=0))
+    return shapes.expand(constant(fill.reshape(())), node.sizes("shape", 0))
 
 
 @converts("Range")
 def _range(node: OnnxNode) -> Value:
-    start, limit, delta = (
-        node.known(i, role).item() for i, role in enumerate(("start", "limit", "delta"))
-    )
+    first, last, step = scalars = [node.scalar(position) for position in range(3)]
+    start, limit, delta = map(_whole_number, scalars)
     require(delta != 0, "delta must not be zero")
-    steps = arithmetic.cast(Iota(max(int(-((start - limit) // delta)), 0))(), node[0].dtype)
-    return arithmetic.add(arithmetic.multiply(steps, delta), start)
+    count: Number
+    if start is not None and limit is not None and isinstance(delta, int):
+        count = (
+            limit
+            if (start, delta) == (0, 1) and symbolic.highest(limit) >= 0
+            else greater(-((start - limit) // delta), 0)
+        )
+    elif first.dtype.startswith("int"):
+        count = maximum(-((cast(first, "int64") - cast(last, "int64")) // cast(step, "int64")), 0)
+    else:
+        count = cast(
+            maximum(ceil(cast(last - first, "float64") / cast(step, "float64")), 0), "int64"
+        )
+    return cast(shapes.iota(as_size(count, "length")), first.dtype) * step + first
 
 
-@converts("Shape")
-def _shape(node: OnnxNode) -> Value:
-    return constant(
-        static(node[0].shape[node.attribute("start", 0) : node.attribute("end", None)]), "int64"
+def _whole_number(scalar: Value) -> Dim | None:
+    """The number in a constant, or in a size that has been converted to any type."""
+    source = (
+        scalar.operands[0] if isinstance(scalar.op, Cast) and scalar.dtype != "bool" else scalar
     )
+    number = None if source.elements is None else source.elements.item()
+    if isinstance(number, float):
+        return int(number) if number.is_integer() else None
+    return number
 
 
-@converts("Reshape")
+@converts("Reshape", any_type=True)
 def _reshape(node: OnnxNode) -> Value:
-    x, wanted = node[0], node.integers("shape", 1, since=5)
-    if not node.attribute("allowzero", 0):
+    x, wanted = node[0], node.numbers("shape", 1, since=5)
+    if not node.flag("allowzero"):
         require(0 not in wanted[x.rank :], f"the shape {wanted} copies an axis that {x.type} lacks")
-        wanted = [size or x.shape[axis] for axis, size in enumerate(wanted)]
-    return shapes.reshape(x, wanted)
+        for axis, (size, own) in enumerate(zip(wanted, x.shape, strict=False)):
+            wanted[axis] = (
+                select(equal(size, 0), own, size) if isinstance(size, Value) else size or own
+            )
+    fed = [axis for axis, size in enumerate(wanted) if isinstance(size, Value)]
+    if fed and -1 not in wanted:
+        others = functools.reduce(operator.mul, [if_negative(size, 1, size) for size in wanted])
+        rest = x.type.size // maximum(others, 1)
+        wanted = [select(equal(n, -1), rest, n) if isinstance(n, Value) else n for n in wanted]
+    name = (node.opset >= 5 and node[1].name) or "shape"
+    return shapes.reshape(x, [as_size(size, f"{name}[{axis}]") for axis, size in enumerate(wanted)])
 
 
-@converts("Concat")
+@converts("Concat", any_type=True)
 def _concat(node: OnnxNode) -> Value:
     axis = node.attribute("axis", 1) if node.opset < 4 else node.attribute("axis")
     return shapes.concat(node.all_inputs(), axis)
 
 
-@converts("Squeeze")
+@converts("Squeeze", any_type=True)
 def _squeeze(node: OnnxNode) -> Value:
     x, axes = node[0], node.integers("axes", 1, since=13, default=None)
     return shapes.squeeze(
@@ -87,70 +123,106 @@ def _squeeze(node: OnnxNode) -> Value:
     )
 
 
-@converts("Transpose")
-def _transpose(node: OnnxNode) -> Value:
-    return shapes.transpose(node[0], node.attribute("perm", None) or range(node[0].rank)[::-1])
-
-
-@converts("Slice")
+@converts("Slice", any_type=True)
 def _slice(node: OnnxNode) -> Value:
     x = node[0]
-    starts, ends = node.integers("starts", 1, since=10), node.integers("ends", 2, since=10)
+    starts, ends = node.numbers("starts", 1, since=10), node.numbers("ends", 2, since=10)
     axes = node.integers("axes", 3, since=10, default=range(len(starts)))
-    steps = node.integers("steps", 4, since=10, default=[1] * len(starts))
-    require(
-        len(starts) == len(ends) == len(axes) == len(steps),
-        "starts, ends, axes and steps differ in length",
-    )
+    steps = node.numbers("steps", 4, since=10, default=[1] * len(starts))
+    alike = len(starts) == len(ends) == len(axes) == len(steps)
+    require(alike, "starts, ends, axes and steps differ in length")
     require(0 not in steps, "a step must not be zero")
     normal_axes(axes, x.rank)
     ranges: dict[int, tuple[Dim, int, Dim]] = {}
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        (size,) = static((x.shape[axis],))
-        # Unlike Python, ONNX keeps a backward slice that starts before the axis at element 0.
-        picked = range(size)[max(start, -size) : end : step]
-        ranges[axis % x.rank] = (
-            picked.start if picked else 0,
-            step if len(picked) > 1 else 1,
-            len(picked),
-        )
+        size = x.shape[axis]
+        step = greater(lesser(step, _BEYOND_ANY_AXIS), -_BEYOND_ANY_AXIS)
+        if isinstance(step, int):
+            first, count = _walk(size, start, end, step, backward=step < 0)
+            count = as_size(count, "length")
+            ranges[axis % x.rank] = (
+                as_size(first, "start") if count else 0,
+                1 if count in (0, 1) else step,
+                count,
+            )
+        else:
+            step = as_value(step, "int64")
+            both = zip(
+                *[_walk(size, start, end, step, backward) for backward in (True, False)],
+                strict=True,
+            )
+            first, count = (select(step < 0, *pair) for pair in both)
+            x = shapes.take(x, shapes.iota(as_size(count, "length")) * step + first, axis)
     return shapes.strided(x, ranges)
 
 
-@converts("Split")
+def _walk(
+    size: Dim, start: Number, end: Number, step: Number, backward: bool
+) -> tuple[Number, Number]:
+    """The first index and the count. Unlike Python, ONNX keeps a start before the axis at 0."""
+
+    def clamped(index: Number, low: int, high: Dim) -> Number:
+        if isinstance(index, int) and (
+            abs(index) >= _BEYOND_ANY_AXIS or (index == 0 and not backward)
+        ):
+            return high if index > 0 else lesser(low, high) if backward else low
+        if isinstance(index, int) and index < 0:
+            return (
+                lesser(greater(index + size, low), high) if backward else greater(index + size, low)
+            )
+        if isinstance(index, Value):
+            return clip(if_negative(index, index + size, index), low, high)
+        return lesser(index, high)
+
+    if backward:
+        first, last = clamped(start, 0, size - 1), clamped(end, -1, size - 1)
+        return greater(first, 0), greater((last - first + step + 1) // step, 0)
+    first, last = clamped(start, 0, size), clamped(end, 0, size)
+    return first, ((last if first == 0 else greater(last - first, 0)) + step - 1) // step
+
+
+@converts("Split", any_type=True)
 def _split(node: OnnxNode) -> list[Value]:
     x, count = node[0], len(node.proto.output)
     axis = normal_axis(node.attribute("axis", 0), x.rank)
-    (size,) = static((x.shape[axis],))
-    lengths = node.integers("split", 1, since=13, default=None)
-    if not lengths:
-        each = -(-size // max(count, 1))
-        lengths = [max(min(each, size - each * part), 0) for part in range(count)]
-    fits = len(lengths) == count and sum(lengths) == size and min(lengths) >= 0
-    require(fits, f"cannot split an axis of {size} into {count} parts of {lengths}")
-    starts = itertools.accumulate(lengths, initial=0)
-    return [shapes.strided(x, {axis: (at, 1, n)}) for at, n in zip(starts, lengths, strict=False)]
+    size = x.shape[axis]
+    lengths = node.sizes("split", 1) if node.optional(1) else node.attribute("split", None)
+    if not lengths and node.opset < 18 and not isinstance(size, int):
+        lengths = [size // count] * count
+    elif not lengths:
+        each = symbolic.ceil_div(size, max(count, 1))
+        lengths = [
+            symbolic.maximum(symbolic.minimum(each, size - each * part), 0) for part in range(count)
+        ]
+    require(
+        len(lengths) == count, f"cannot split an axis of {size} into {count} parts of {lengths}"
+    )
+    return shapes.split(x, axis, lengths)
 
 
-@converts("Pad")
+@converts("Pad", any_type=True)
 def _pad(node: OnnxNode) -> Value:
-    x, amounts = node[0], node.integers("pads", 1, since=11)
+    x, amounts = node[0], node.numbers("pads", 1, since=11)
     axes = node.integers("axes", 3, since=18, default=range(x.rank))
     require(
         len(amounts) == 2 * len(axes),
         f"{len(axes)} axes need {2 * len(axes)} pads, not {len(amounts)}",
     )
-    pads = [(0, 0)] * x.rank
-    for axis, before, after in zip(axes, amounts, amounts[len(axes) :], strict=False):
-        pads[normal_axis(axis, x.rank)] = int(before), int(after)
+    pads: list[tuple[Dim, Dim]] = [(0, 0)] * x.rank
+    crops = list(pads)
+    for axis, *pair in zip(axes, amounts, amounts[len(axes) :], strict=False):
+        before, after = (as_size(if_negative(amount, 0, amount), "pad") for amount in pair)
+        pads[normal_axis(axis, x.rank)] = before, after
+        before, after = (as_size(if_negative(amount, -amount, 0), "crop") for amount in pair)
+        crops[axis] = before, after
     fill = node.optional(2) if node.opset >= 11 else constant(node.attribute("value", 0.0), x.dtype)
     mode = node.choice("mode", "constant", "reflect", "edge", "wrap")
-    return shapes.pad(x, pads, fill, mode)  # type: ignore[arg-type]
+    return shapes.pad(x, pads, fill, mode, crops)  # type: ignore[arg-type]
 
 
-@converts("Tile")
+@converts("Tile", any_type=True)
 def _tile(node: OnnxNode) -> Value:
-    x, repeats = node[0], node.integers("repeats", 1, since=0)
+    x, repeats = node[0], node.sizes("repeats", 1)
     require(len(repeats) == x.rank, f"{x.type} needs {x.rank} repeats, not {len(repeats)}")
     pairs = list(zip(repeats, x.shape, strict=True))
     spaced = shapes.reshape(x, [size for _, n in pairs for size in (1, n)])
@@ -158,7 +230,24 @@ def _tile(node: OnnxNode) -> Value:
     return shapes.reshape(tiled, [count * size for count, size in pairs])
 
 
-@converts("DepthToSpace", "SpaceToDepth")
+@converts("EyeLike", any_type=True)
+def _eye_like(node: OnnxNode) -> Value:
+    rows, columns = node[0].shape
+    on_diagonal = equal(
+        shapes.iota(columns, 1, 2) - shapes.iota(rows, 0, 2), node.attribute("k", 0)
+    )
+    return cast(on_diagonal, node.dtype("dtype", node[0].dtype))
+
+
+@converts("Trilu", any_type=True)
+def _trilu(node: OnnxNode) -> Value:
+    x, k = node[0], node.scalar(1) if node.optional(1) else 0
+    diagonal = shapes.iota(x.shape[-1], 1, 2) - shapes.iota(x.shape[-2], 0, 2)
+    zero = constant("" if x.dtype == "string" else 0, x.dtype)
+    return select(diagonal >= k if node.flag("upper", True) else diagonal <= k, x, zero)
+
+
+@converts("DepthToSpace", "SpaceToDepth", any_type=True)
 def _move_blocks(node: OnnxNode) -> Value:
     x, block = node[0], int(node.attribute("blocksize"))
     require(
@@ -167,7 +256,7 @@ def _move_blocks(node: OnnxNode) -> Value:
     )
     n, c, h, w = x.shape
     depth_first = node.choice("mode", "DCR", "CRD") == "DCR"
-    if node.proto.op_type == "SpaceToDepth":
+    if node.op_type == "SpaceToDepth":
         cut = shapes.reshape(x, (n, c, h // block, block, w // block, block))
         moved = shapes.transpose(cut, (0, 3, 5, 1, 2, 4) if depth_first else (0, 1, 3, 5, 2, 4))
         return shapes.reshape(moved, (n, c * block * block, h // block, w // block))

@@ -59,7 +59,9 @@ class DepthwiseConv(Template[Conv]):
             pixel = data[(batch, *places, out // geometry.filters * geometry.depth + c)]
             pixel = te.if_then_else(inside([column], geometry.image[-1:]), pixel, 0)
             weight = packed[(0, out // lanes, *taps, c, out % lanes)]
-            return te.sum(pixel * weight, [*taps, c], where=inside(row, geometry.image[:-1]))
+            return te.sum(
+                pixel * weight, [*taps, c], where=self.plain.sliding.within(row, geometry.image)
+            )
 
         return te.compute(geometry.result_shape, total, "sums")
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tensmith import te
-from tensmith.core import dtypes
+from tensmith.core import dtypes, symbolic
 from tensmith.core.symbolic import Dim, Shape
 from tensmith.graph import TensorType
 from tensmith.ops.movement import inside, static
@@ -23,16 +23,16 @@ class Geometry:
     depth: int
     filters: int
     window: tuple[int, ...]
-    image: tuple[int, ...]
-    result: tuple[int, ...]
+    image: Shape
+    result: Shape
 
     @staticmethod
     def of(conv: Conv, data: TensorType | te.Tensor, weight_shape: Shape) -> "Geometry":
         batch, _, image = parts(data.shape, conv.data_channels_last)
         filters, depth, window = parts(static(weight_shape), False)
-        result = static(conv.sliding.result_shape(image, window))
+        result = conv.sliding.result_shape(image, window)
         return Geometry(
-            conv, data.dtype, batch, depth, filters // conv.groups, window, static(image), result
+            conv, data.dtype, batch, depth, filters // conv.groups, window, image, result
         )
 
     @property
@@ -40,8 +40,12 @@ class Geometry:
         return (self.conv.groups * self.filters, self.depth, *self.window)
 
     @property
-    def pixels(self) -> int:
-        return math.prod(self.result)
+    def is_fixed(self) -> bool:
+        return not symbolic.symbols_in(self.image)
+
+    @property
+    def pixels(self) -> Dim:
+        return symbolic.product(self.result)
 
     @property
     def taps(self) -> int:
@@ -56,7 +60,7 @@ class Geometry:
         return any(map(any, self.conv.sliding.pads))
 
     @property
-    def padded_image(self) -> tuple[int, ...]:
+    def padded_image(self) -> Shape:
         return tuple(
             n + sum(pads) for n, pads in zip(self.image, self.conv.sliding.pads, strict=True)
         )
@@ -78,7 +82,9 @@ class Geometry:
         def element(*index: Axis) -> Expr:
             batch, channel, position = parts(index, channels_last)
             pads = zip(position, self.conv.sliding.pads, strict=True)
-            return self.read_padded(data, batch, channel, [i - before for i, (before, _) in pads])
+            places = [i - before for i, (before, _) in pads]
+            pixel = data[arranged(batch, channel, places, self.conv.data_channels_last)]
+            return te.if_then_else(self.conv.sliding.within(places, self.image), pixel, 0)
 
         channels: Dim = self.conv.groups * self.depth
         return te.compute(

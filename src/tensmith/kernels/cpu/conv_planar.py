@@ -18,7 +18,7 @@ from tensmith.kernels.cpu.conv_tiled import pack_filters, unpack_filters
 from tensmith.kernels.cpu.loops import even_step, largest_divisor, share_among_threads, vector_lanes
 from tensmith.kernels.cpu.tiles import Tile
 from tensmith.kernels.template import Template, stage_tensor
-from tensmith.ops.movement import reshaped
+from tensmith.ops.movement import reshaped, static
 from tensmith.ops.products import Conv
 from tensmith.te.algebra import ravel
 from tensmith.te.expr import Axis, Expr
@@ -40,7 +40,7 @@ class PlanarConv(Template[Conv]):
         conv = geometry.conv
         channels_first = not conv.data_channels_last and not conv.result_channels_last
         narrow = conv.groups > 1 and geometry.filters <= _MAX_FILTERS
-        return channels_first and narrow and max(conv.sliding.strides) == 1
+        return channels_first and narrow and geometry.is_fixed and max(conv.sliding.strides) == 1
 
     @staticmethod
     def chosen(geometry: Geometry, target: Target) -> "PlanarConv":
@@ -48,7 +48,9 @@ class PlanarConv(Template[Conv]):
         vectors = min((target.vector_registers - 1) // (rows + (rows > 1)), _MAX_VECTORS)
         tile = Tile(rows, vectors * vector_lanes(target, geometry.dtype))
         line_bytes = (
-            math.prod(geometry.padded_image[1:]) * geometry.itemsize * (geometry.depth + rows)
+            math.prod(static(geometry.padded_image[1:]))
+            * geometry.itemsize
+            * (geometry.depth + rows)
         )
         lines = even_step(geometry.result[0], target.l2_bytes // 4 // line_bytes)
         return PlanarConv(geometry.conv, geometry.weight_shape, tile, lines)
@@ -67,7 +69,7 @@ class PlanarConv(Template[Conv]):
         geometry, rows = Geometry.of(self.plain, data, self.weight_shape), self.tile.rows
         image, grouped = geometry.padded_image, (geometry.batch, self.plain.groups)
         padded = geometry.padded(data, channels_last=False)
-        row = reshaped(padded, (*grouped, geometry.depth, math.prod(image)))
+        row = reshaped(padded, (*grouped, geometry.depth, symbolic.product(image)))
         taps, c = geometry.tap_axes(), te.reduce_axis((0, geometry.depth), "c")
         offset = ravel(
             [tap.value * d for tap, d in zip(taps, self.plain.sliding.dilations, strict=True)],

@@ -15,7 +15,7 @@ from tensmith.kernels.cpu import generic, tiles
 from tensmith.kernels.cpu.conv_geometry import Geometry
 from tensmith.kernels.template import Template, stage_tensor
 from tensmith.ops import shapes
-from tensmith.ops.movement import reshaped
+from tensmith.ops.movement import reshaped, static
 from tensmith.ops.products import Conv, arranged, parts
 from tensmith.te.algebra import unravel
 from tensmith.te.expr import Axis, Expr
@@ -32,7 +32,8 @@ def pack_filters(weight: Value, groups: int, lanes: int) -> Value:
     )
 
 
-def unpack_filters(packed: Array, weight_shape: tuple[int, ...]) -> Array:
+def unpack_filters(packed: Array, shape: Shape) -> Array:
+    weight_shape = static(shape)
     grouped = tiles.unpack_panels(packed, 1, weight_shape[0] // len(packed))
     return np.moveaxis(grouped, -1, 2).reshape(weight_shape)
 

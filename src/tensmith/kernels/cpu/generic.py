@@ -94,16 +94,10 @@ def _schedule_reduction(
     taps = [axis for axis in inner.leaf_axes if axis.reduces]
     work = symbolic.product([*out.shape, *[tap.extent for tap in taps]])
     lanes = _lanes(reduction.source, target)
-    if work == 0:
+    if work == 0 or not taps:
         return
     if _runs_along(reduction.source, taps[-1]) and symbolic.highest(taps[-1].extent) >= 2 * lanes:
-        # Partial results in the lanes of a few vectors, combined at the end.
-        width = lanes * (4 if symbolic.highest(taps[-1].extent) >= 32 * lanes else 1)
-        partial = s[s.rfactor(total, inner.split(taps[-1], width)[1], -1)]
-        lane = partial.leaf_axes[len(kept)]
-        partial.reorder(*partial.leaf_axes[len(kept) + 1 :], lane)
-        partial.vectorize(lane)
-        inner.unroll(inner.leaf_axes[-1])
+        partial = reduce_in_lanes(s, total, lanes)
         position = share_among_threads(stage, [*outer, last], work)
         inner.compute_at(stage, position)
         partial.compute_at(stage, position)
@@ -122,6 +116,27 @@ def _schedule_reduction(
     sliding = [tap for tap in taps if tap.extent != 1]
     if sliding and dense and symbolic.highest(sliding[-1].extent) <= _MAX_UNROLLED_TAPS:
         inner.unroll(sliding[-1])
+
+
+def reduce_in_lanes(s: te.Schedule, total: te.Tensor, lanes: int) -> te.Stage:
+    """Keep partial results in the lanes of a few vectors, and return their stage."""
+    stage = s[total]
+    length = stage.leaf_axes[-1].extent
+    vectors = (
+        2
+        if not isinstance(length, int)
+        else 4
+        if length >= 32 * lanes
+        else 2
+        if length >= 8 * lanes
+        else 1
+    )
+    partial = s[s.rfactor(total, stage.split(stage.leaf_axes[-1], lanes * vectors)[1], -1)]
+    lane = partial.leaf_axes[total.ndim]
+    partial.reorder(*partial.leaf_axes[total.ndim + 1 :], lane)
+    partial.vectorize(lane)
+    stage.unroll(stage.leaf_axes[-1])
+    return partial
 
 
 def _reduction(s: te.Schedule, load: Load) -> Reduce | None:

@@ -11,6 +11,7 @@ from tensmith.te.expr import Axis
 # Below this many element steps, waking other threads costs more than it saves.
 _PARALLEL_WORK = 1 << 14
 _ENOUGH_TASKS = 256
+_TYPICAL_SIZE = 192  # most tiles divide it
 
 
 def vector_lanes(target: Target, dtype: str) -> int:
@@ -36,6 +37,11 @@ def _steps(axes: Sequence[Axis]) -> float:
     return symbolic.lowest(symbolic.product(axis.extent for axis in axes))
 
 
+def typical(size: Dim) -> int:
+    """What to plan for when a size is symbolic."""
+    return size if isinstance(size, int) else int(min(size.hi, _TYPICAL_SIZE))
+
+
 def largest_divisor(count: Dim, limit: int) -> int:
     """The largest divisor of `count` up to `limit`; `limit` itself for a symbolic count."""
     if not isinstance(count, int):
@@ -43,6 +49,7 @@ def largest_divisor(count: Dim, limit: int) -> int:
     return next(divisor for divisor in range(max(limit, 1), 0, -1) if count % divisor == 0)
 
 
-def even_step(count: int, limit: int) -> int:
+def even_step(count: Dim, limit: int) -> int:
     """A step of at most `limit` that covers `count` in as few steps as `limit`, most evenly."""
-    return -(-count // -(-count // max(limit, 1)))
+    limit = max(limit, 1)
+    return -(-count // -(-count // limit)) if isinstance(count, int) else limit

@@ -1,4 +1,4 @@
-"""The matrix product in register tiles, over a packed right operand."""
+"""The matrix product in register tiles, over a packed right operand. Any size may be symbolic."""
 
 from dataclasses import dataclass
 
@@ -11,52 +11,102 @@ from tensmith.core.symbolic import Shape
 from tensmith.core.target import Target
 from tensmith.graph import TensorType, Value
 from tensmith.kernels.cpu import tiles
+from tensmith.kernels.cpu.loops import largest_divisor, typical
 from tensmith.kernels.template import Template, stage_tensor
-from tensmith.ops import shapes
-from tensmith.ops.movement import reshaped, static
+from tensmith.ops.base import Order, Primitive, inverse, permute
+from tensmith.ops.movement import Transpose, reshaped, static
 from tensmith.ops.products import MatMul, batch_index
 from tensmith.te.expr import Axis, Expr
+
+_LEAST_BLOCK, _MOST_BLOCK = 256, 1024
+_FEW_ROWS = 8
+
+
+@dataclass(frozen=True)
+class Panels(Primitive):
+    """``[..., depth, column]`` as ``[..., panel, depth, lane]``, padded with zeros."""
+
+    lanes: int
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        *batch, depth, columns = inputs[0].shape
+        panels = symbolic.ceil_div(columns, self.lanes)
+        return TensorType((*batch, panels, depth, self.lanes), inputs[0].dtype)
+
+    def evaluate(self, *inputs: Array) -> Array:
+        (x,) = inputs
+        if missing := -x.shape[-1] % self.lanes:
+            x = np.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, missing)])
+        return x.reshape(*x.shape[:-1], -1, self.lanes).swapaxes(-2, -3)
+
+    def lower(self, *inputs: te.Tensor) -> te.Tensor:
+        (x,), lanes = inputs, self.lanes
+
+        def element(*index: Axis) -> Expr:
+            *batch, panel, k, lane = index
+            value = x[(*batch, k, panel * lanes + lane)]
+            partial = te.if_then_else(panel * lanes + lane < x.shape[-1], value, 0)
+            return te.if_then_else(panel * lanes + lanes <= x.shape[-1], value, partial)
+
+        return te.compute(self.lowered_type(x).shape, element, self.name)
 
 
 @dataclass(frozen=True)
 class TiledMatmul(Template[MatMul]):
-    """The number of rows may be symbolic."""
+    """If there are such orders, the data is transposed first, and the result afterwards."""
 
     tile: tiles.Tile
     blocking: tiles.Blocking
+    data_order: Order = ()
+    result_order: Order = ()
 
     @staticmethod
     def chosen(data: TensorType, weight: TensorType, target: Target) -> "TiledMatmul":
-        *batch, depth, columns = shape = static(weight.shape)
+        *batch, depth, columns = weight.shape
         rows = data.shape[-2] if batch else symbolic.product(data.shape[:-1])
-        tile = tiles.best_tile(rows, columns, data.dtype, target)
-        row_bytes = depth * dtypes.itemsize(data.dtype)
+        tile = tiles.best_tile(rows, typical(columns), data.dtype, target)
+        row_bytes = typical(depth) * dtypes.itemsize(data.dtype)
         blocking = tiles.best_blocking(
             tile, rows, columns, row_bytes, row_bytes * tile.lanes, target
         )
-        return TiledMatmul(MatMul(), shape, tile, blocking)
+        return TiledMatmul(MatMul(), weight.shape, tile, blocking)
+
+    @property
+    def is_batched(self) -> bool:
+        """With one weight matrix for the whole batch, the batch is just more rows."""
+        return len(self.weight_shape) > 2
 
     def pack(self, weight: Value) -> Value:
-        """``[..., panel, depth, lane]``"""
-        *batch, depth, columns = range(weight.rank)
-        return tiles.pack_panels(
-            shapes.transpose(weight, (*batch, columns, depth)), depth, self.tile.lanes
-        )
+        return Panels(self.tile.lanes)(weight)
 
     def unpack(self, packed: Array) -> Array:
-        return np.swapaxes(
-            tiles.unpack_panels(packed, packed.ndim - 3, self.weight_shape[-1]), -1, -2
+        (columns,) = static(self.weight_shape[-1:])
+        return tiles.unpack_panels(packed, packed.ndim - 3, columns).swapaxes(-1, -2)
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        data, packed = inputs
+        result = super().infer(
+            Transpose(self.data_order).infer(data) if self.data_order else data, packed
         )
+        return Transpose(self.result_order).infer(result) if self.result_order else result
+
+    def evaluate(self, *inputs: Array) -> Array:
+        result = super().evaluate(
+            inputs[0].transpose(self.data_order or range(inputs[0].ndim)), inputs[1]
+        )
+        return result.transpose(self.result_order or range(result.ndim))
 
     def iteration_shape(self, result: Shape) -> Shape:
-        """With one weight matrix for the whole batch, the batch is just more rows."""
-        return result if len(self.weight_shape) > 2 else (symbolic.product(result[:-1]), result[-1])
+        return result if self.is_batched else (symbolic.product(result[:-1]), result[-1])
 
     def lower(self, *inputs: te.Tensor) -> te.Tensor:
-        data, packed = inputs
-        shape, lanes = self.lowered_type(*inputs).shape, self.tile.lanes
+        (data, packed), lanes = inputs, self.tile.lanes
+        data = Transpose(self.data_order).lower(data) if self.data_order else data
+        shape = self.plain.infer(
+            TensorType(data.shape, data.dtype), TensorType(self.weight_shape, data.dtype)
+        ).shape
         rows = reshaped(data, self.iteration_shape(data.shape))
-        k = te.reduce_axis((0, data.shape[-1]), "k")
+        k = te.reduce_axis((0, self.weight_shape[-2]), "k")
 
         def element(*index: Axis) -> Expr:
             *batch, row, column = index
@@ -64,8 +114,21 @@ class TiledMatmul(Template[MatMul]):
             weight = packed[(*matrix, column // lanes, k, column % lanes)]
             return te.sum(rows[(*batch_index(rows, batch), row, k)] * weight, k)
 
-        return reshaped(te.compute(self.iteration_shape(shape), element, "sums"), shape)
+        result = reshaped(te.compute(self.iteration_shape(shape), element, "sums"), shape)
+        return Transpose(self.result_order).lower(result) if self.result_order else result
 
     def schedule(self, s: te.Schedule, out: te.Tensor, target: Target) -> None:
-        axes = list(s[out].leaf_axes)
+        axes, order = s[out].leaf_axes, self.result_order
+        axes = list(permute(axes, inverse(order)) if order else axes)
         tiles.schedule_tiles(s, out, stage_tensor(s, "sums"), axes, self.tile, self.blocking)
+
+
+def depth_block(data: TensorType, weight: TensorType, target: Target) -> int | None:
+    """A step to cut the depth by, if it is so long that one panel would not stay in cache."""
+    depth, rows = weight.shape[0], symbolic.product(data.shape[:-1])
+    if weight.rank > 2 or not isinstance(depth, int) or symbolic.highest(rows) <= _FEW_ROWS:
+        return None
+    if not dtypes.is_float(data.dtype) or depth * 2 * target.vector_bytes <= target.l2_bytes:
+        return None
+    block = largest_divisor(depth, _MOST_BLOCK)
+    return block if block >= _LEAST_BLOCK else None

@@ -12,6 +12,7 @@ from tensmith.kernels.cpu.conv_tiled import TiledConv
 from tensmith.kernels.cpu.matmul import TiledMatmul
 from tensmith.kernels.cpu.winograd import WinogradConv
 from tensmith.kernels.template import Template
+from tensmith.ops.movement import static
 from tensmith.ops.products import Conv, MatMul
 
 # With fewer channels, the transforms cost more than the products save.
@@ -20,12 +21,17 @@ _WINOGRAD_CHANNELS = 16
 _LARGE_PATCH_PIXELS = 12
 
 
-def has_templates(op: Op, data: TensorType, weight: TensorType) -> bool:
-    """Integers and empty tensors are left to the generic schedule."""
+def has_templates(op: Op, data: TensorType, weight: TensorType, is_constant: bool = True) -> bool:
+    """Integers and empty tensors are left to the generic schedule.
+
+    So is a single row times a matrix that changes, which is quicker read once than packed.
+    """
     if not dtypes.is_float(data.dtype) or 0 in (data.size, weight.size):
         return False
-    fixed = (*weight.shape, *data.shape[1:]) if isinstance(op, Conv) else weight.shape
-    return isinstance(op, Conv | MatMul) and not any(map(symbolic.symbols_of, fixed))
+    if isinstance(op, Conv):
+        return not symbolic.symbols_in(weight.shape)
+    rows = data.shape[-2] if weight.rank > 2 else symbolic.product(data.shape[:-1])
+    return isinstance(op, MatMul) and (is_constant or rows != 1)
 
 
 def select_template(op: Op, data: TensorType, weight: TensorType, target: Target) -> Template[Any]:
@@ -49,7 +55,7 @@ def select_winograd(
     if not wide or not WinogradConv.suits(geometry):
         return None
     return WinogradConv.chosen(
-        geometry, 4 if min(geometry.result) >= _LARGE_PATCH_PIXELS else 2, target
+        geometry, 4 if min(static(geometry.result)) >= _LARGE_PATCH_PIXELS else 2, target
     )
 
 

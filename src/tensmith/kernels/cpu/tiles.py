@@ -16,7 +16,13 @@ from tensmith.core.dtypes import Array
 from tensmith.core.symbolic import Dim
 from tensmith.core.target import Target
 from tensmith.graph import Value
-from tensmith.kernels.cpu.loops import even_step, largest_divisor, share_among_threads, vector_lanes
+from tensmith.kernels.cpu.loops import (
+    even_step,
+    largest_divisor,
+    share_among_threads,
+    typical,
+    vector_lanes,
+)
 from tensmith.ops import shapes
 from tensmith.te.expr import Axis
 
@@ -26,7 +32,6 @@ _MAX_ROWS = 8
 _MAX_VECTORS = 8
 # Two multiply-adds and two loads a cycle, four cycles of latency: most cores since 2013.
 _PER_CYCLE, _LATENCY = 2, 4
-_TYPICAL_SYMBOLIC_SIZE = 120
 _LEAST_TASKS = 16
 
 
@@ -73,9 +78,7 @@ def tile_cycles(tile: Tile, rows: Dim, columns: int, lanes: int) -> float:
 
     return sum(
         across * down * step_cycles(height, -(-width // lanes))
-        for down, height in pieces(
-            rows if isinstance(rows, int) else _TYPICAL_SYMBOLIC_SIZE, tile.rows
-        )
+        for down, height in pieces(typical(rows), tile.rows)
         for across, width in pieces(columns, tile.lanes)
     )
 
@@ -89,15 +92,17 @@ def best_tile(rows: Dim, columns: int, dtype: str, target: Target) -> Tile:
 
 
 def best_blocking(
-    tile: Tile, rows: Dim, columns: int, row_bytes: int, panel_bytes: int, target: Target
+    tile: Tile, rows: Dim, columns: Dim, row_bytes: int, panel_bytes: int, target: Target
 ) -> Blocking:
     """Keep whichever operand is reused in the second-level cache, and stream the other."""
-    panels = -(-columns // tile.lanes)
-    tiles = -(-(rows if isinstance(rows, int) else _TYPICAL_SYMBOLIC_SIZE) // tile.rows)
+    panels, tiles = -(-typical(columns) // tile.lanes), symbolic.ceil_div(rows, tile.rows)
+    typical_tiles = -(-typical(rows) // tile.rows)
     budget = target.l2_bytes // 2
-    if panels * panel_bytes <= budget and tiles >= _LEAST_TASKS:
+    if panels * panel_bytes <= budget and typical_tiles >= _LEAST_TASKS:
         in_first_level = target.l1_bytes // 2 // (row_bytes * tile.rows)
-        return Blocking(tile.rows * max(min(in_first_level, tiles // _LEAST_TASKS, 4), 1), panels)
+        return Blocking(
+            tile.rows * max(min(in_first_level, typical_tiles // _LEAST_TASKS, 4), 1), panels
+        )
     return Blocking(tile.rows * even_step(tiles, budget // (row_bytes * tile.rows)), 1)
 
 
@@ -124,7 +129,9 @@ def accumulate_in_registers(stage: te.Stage, row: Axis, column: Axis) -> Axis:
     others = [a for a in stage.leaf_axes if not a.reduces and a is not row and a is not column]
     *outer, depth = [axis for axis in stage.leaf_axes if axis.reduces]
     unrolled = largest_divisor(depth.extent, _UNROLLED_STEPS)
-    steps, step = stage.split(depth, unrolled if unrolled > 1 else _UNROLLED_STEPS)
+    unrolled = unrolled if unrolled > 1 else _UNROLLED_STEPS
+    # A symbolic remainder would multiply the code by the remainders of rows and columns.
+    steps, step = stage.split(depth, unrolled if isinstance(depth.extent, int) else 1)
     stage.reorder(*others, *outer, steps, step, row, column)
     stage.unroll(step)
     stage.unroll(row)

@@ -22,7 +22,7 @@ from tensmith.kernels.cpu.conv_geometry import Geometry
 from tensmith.kernels.cpu.loops import even_step, share_among_threads, vector_lanes
 from tensmith.kernels.template import Template, stage_tensor
 from tensmith.ops import arithmetic, shapes
-from tensmith.ops.movement import reshaped
+from tensmith.ops.movement import reshaped, static
 from tensmith.ops.products import Conv
 from tensmith.te.expr import Axis, Expr
 
@@ -100,7 +100,12 @@ class WinogradConv(Template[Conv]):
     def suits(geometry: Geometry) -> bool:
         sliding = geometry.conv.sliding
         plain = geometry.window == (3, 3) and sliding.strides == sliding.dilations == (1, 1)
-        return plain and geometry.conv.result_channels_last and geometry.dtype == "float32"
+        return (
+            plain
+            and geometry.is_fixed
+            and geometry.conv.result_channels_last
+            and geometry.dtype == "float32"
+        )
 
     @staticmethod
     def chosen(geometry: Geometry, side: int, target: Target) -> "WinogradConv":
@@ -124,9 +129,10 @@ class WinogradConv(Template[Conv]):
         return tiles.pack_panels(shapes.transpose(grouped, (0, 1, 3, 2)), 1, self.tile.lanes)
 
     def unpack(self, packed: Array) -> Array:
-        points = tiles.unpack_panels(packed, 1, self.weight_shape[0] // len(packed)).swapaxes(2, 3)
+        shape = static(self.weight_shape)
+        points = tiles.unpack_panels(packed, 1, shape[0] // len(packed)).swapaxes(2, 3)
         weight = points @ np.linalg.pinv(_FORMS[self.side].weight_matrix()).T
-        return np.asarray(weight, packed.dtype).reshape(self.weight_shape)
+        return np.asarray(weight, packed.dtype).reshape(shape)
 
     def iteration_shape(self, result: Shape) -> Shape:
         return (*result[:-1], self.plain.groups, result[-1] // self.plain.groups)
@@ -238,5 +244,5 @@ def _place_first_pass(stage: te.Stage, host: te.Stage, vectors: Axis) -> None:
 
 
 def _patch_counts(geometry: Geometry, side: int) -> tuple[int, int]:
-    height, width = geometry.result
+    height, width = static(geometry.result)
     return -(-height // side), -(-width // side)

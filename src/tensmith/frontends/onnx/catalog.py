@@ -1,0 +1,120 @@
+"""Which operators a model uses, and where each one's meaning comes from.
+
+That is a function in the model, a converter, or else the function body in ONNX's own schema.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import onnx
+
+from tensmith.core.errors import ModelError, UnsupportedError, listing
+from tensmith.frontends.onnx import (  # noqa: F401 (they register their converters)
+    control_ops,
+    image_ops,
+    index_ops,
+    layer_ops,
+    math_ops,
+    quantize_ops,
+    random_ops,
+    recurrent_ops,
+    sequence_ops,
+    shape_ops,
+    signal_ops,
+    string_ops,
+)
+from tensmith.frontends.onnx.files import as_text
+from tensmith.frontends.onnx.node import CONVERTERS
+
+MAX_NESTING = 32
+MAX_NODES = 1_000_000
+_OLDEST_OPSET, _NEWEST_OPSET = 1, 29
+
+
+def domain_of(entry: onnx.NodeProto | onnx.FunctionProto | onnx.OperatorSetIdProto) -> str:
+    return "" if entry.domain == "ai.onnx" else as_text(entry.domain)
+
+
+def full_name(node: onnx.NodeProto) -> str:
+    return f"{domain_of(node)}.{as_text(node.op_type)}".removeprefix(".")
+
+
+def label_of(node: onnx.NodeProto) -> str:
+    return as_text(node.name or next(filter(None, node.output), node.op_type))
+
+
+def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+class Catalog:
+    def __init__(self, model: onnx.ModelProto, label: str) -> None:
+        if not model.opset_import:
+            raise ModelError(f"{label} names no opset; it may be cut short")
+        self._graph = model.graph
+        self.opsets = {"": _NEWEST_OPSET} | {
+            domain_of(e): int(e.version) for e in model.opset_import
+        }
+        if not _OLDEST_OPSET <= self.opsets[""] <= _NEWEST_OPSET:
+            raise UnsupportedError(
+                f"{label} uses opset {self.opsets['']}, "
+                f"and Tensmith reads {_OLDEST_OPSET} to {_NEWEST_OPSET}"
+            )
+        self._functions = {(domain_of(f), f.name, f.overload): f for f in model.functions}
+        self._weights: dict[int, int] = {}
+        if self._expanded_size(model.graph.node, 0) > MAX_NODES:
+            raise ModelError(
+                f"{label} has over {MAX_NODES:,} nodes once its functions are expanded"
+            )
+
+    def function(self, node: onnx.NodeProto) -> onnx.FunctionProto | None:
+        return self._functions.get((domain_of(node), node.op_type, node.overload))
+
+    def schema(self, node: onnx.NodeProto, opset: int | None = None) -> onnx.defs.OpSchema | None:
+        version = opset or self.opsets.get(domain_of(node), 1)
+        try:
+            return onnx.defs.get_schema(as_text(node.op_type), version, domain_of(node))
+        except (onnx.defs.SchemaError, TypeError):
+            return None
+
+    def nodes(self) -> Iterator[onnx.NodeProto]:
+        """Those of the graph, of its subgraphs, and of the functions that it calls."""
+        pending, seen = [self._graph.node], set()
+        while pending:
+            for node in pending.pop():
+                yield node
+                pending += [graph.node for graph in subgraphs(node)]
+                if (function := self.function(node)) is not None and id(function) not in seen:
+                    seen.add(id(function))
+                    pending.append(function.node)
+
+    def unsupported(self) -> dict[str, list[str]]:
+        """The nodes of each operator that cannot be compiled."""
+        users: dict[str, list[str]] = defaultdict(list)
+        for node in self.nodes():
+            if full_name(node) not in CONVERTERS and self.function(node) is None:
+                schema = self.schema(node)
+                if not schema or not (schema.has_function or schema.has_context_dependent_function):  # type: ignore[attr-defined]
+                    users[full_name(node)].append(label_of(node))
+        return dict(sorted(users.items()))
+
+    def refuse_unsupported(self) -> None:
+        if users := self.unsupported():
+            lines = [f"  {op} (node {listing(labels, limit=3)})" for op, labels in users.items()]
+            raise UnsupportedError(
+                "\n".join(["the model uses operators that are not supported:", *lines])
+            )
+
+    def _expanded_size(self, nodes: Sequence[onnx.NodeProto], depth: int) -> int:
+        if depth > MAX_NESTING:
+            raise ModelError(
+                f"functions and subgraphs are recursive, or nested over {MAX_NESTING} deep"
+            )
+        total = len(nodes)
+        for node in nodes:
+            total += sum(self._expanded_size(graph.node, depth + 1) for graph in subgraphs(node))
+            if (function := self.function(node)) is not None:
+                if id(function) not in self._weights:
+                    self._weights[id(function)] = self._expanded_size(function.node, depth + 1)
+                total += self._weights[id(function)]
+        return total

@@ -1,0 +1,311 @@
+"""Converts the nodes of one graph or function body, whose tensors have names."""
+
+from __future__ import annotations
+
+import heapq
+from collections import ChainMap, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from tensmith.core import dtypes
+from tensmith.core.dtypes import Array
+from tensmith.core.errors import ModelError, NotConstantError, UnsupportedError, listing
+from tensmith.core.symbolic import Dim
+from tensmith.frontends.onnx.catalog import (
+    MAX_NESTING,
+    MAX_NODES,
+    Catalog,
+    domain_of,
+    full_name,
+    label_of,
+    subgraphs,
+)
+from tensmith.frontends.onnx.files import as_text, sparse_array, tensor_array
+from tensmith.frontends.onnx.node import ANY_TYPE, CONVERTERS, Item, OnnxNode
+from tensmith.graph import Value, constant, origin
+from tensmith.graph.graph import ancestors, constant_value
+from tensmith.ops.casts import cast
+
+
+@dataclass
+class Context:
+    """What all the scopes of one import share. `small_inputs` are those that could be fixed."""
+
+    catalog: Catalog
+    source: Path | None
+    small_inputs: Mapping[Value, str]
+    converted: int = 0
+
+
+@dataclass
+class Scope:
+    """`caller` is the node of the user's that a function body stands for."""
+
+    context: Context
+    opsets: Mapping[str, int]
+    parent: Scope | None = None
+    attributes: Mapping[str, onnx.AttributeProto] = field(default_factory=dict)
+    caller: str = ""
+    in_schema: bool = False
+    depth: int = 0
+
+    def __post_init__(self) -> None:
+        if self.depth > MAX_NESTING:
+            raise ModelError(f"functions and subgraphs are nested over {MAX_NESTING} deep")
+        self.opset, self.source = self.opsets[""], self.context.source
+        self.items: dict[str, Item] = {}
+        self.sizes_read: dict[Value, list[Dim]] = ChainMap(
+            {}, self.parent.sizes_read if self.parent else {}
+        )  # type: ignore[assignment]
+        self._stored: dict[str, onnx.TensorProto | onnx.SparseTensorProto] = {}
+
+    def run(self, graph: onnx.GraphProto, arguments: Mapping[str, Item]) -> list[Item]:
+        self._stored = {as_text(tensor.name): tensor for tensor in graph.initializer}
+        self._stored.update({as_text(each.values.name): each for each in graph.sparse_initializer})
+        return self._run_nodes(graph.node, arguments, [info.name for info in graph.output])
+
+    def run_graph(self, graph: onnx.GraphProto, arguments: Sequence[Item]) -> list[Item]:
+        """A subgraph, which also sees this scope's names."""
+        if not isinstance(graph, onnx.GraphProto) or len(graph.input) < len(arguments):
+            raise ModelError(f"expected a subgraph of {len(arguments)} input(s)")
+        inner = Scope(
+            self.context,
+            self.opsets,
+            self,
+            self.attributes,
+            self.caller,
+            self.in_schema,
+            self.depth + 1,
+        )
+        return inner.run(
+            graph, {as_text(i.name): x for i, x in zip(graph.input, arguments, strict=False)}
+        )
+
+    def known(self, value: Value, role: str) -> Array:
+        if (array := constant_value(value)) is not None:
+            return array
+        read = [value, *[operand for node in ancestors([value]) for operand in node.inputs]]
+        leaves = [each for each in read if each.node is None and each.data is None]
+        small = self.context.small_inputs
+        raise NotConstantError(
+            f"its {role} {value.name or ''!r} must be known when compiling",
+            values=[small[leaf] for leaf in leaves]
+            if all(leaf in small for leaf in leaves)
+            else [],
+        )
+
+    def _run_nodes(
+        self, nodes: Sequence[onnx.NodeProto], arguments: Mapping[str, Item], results: Sequence[str]
+    ) -> list[Item]:
+        self.items.update(arguments)
+        for node in _in_dependency_order(nodes):
+            try:
+                self._convert(node)
+            except ModelError as error:
+                if not self.in_schema:
+                    error.args = (f"node {label_of(node)!r} ({node.op_type}): {error}",)
+                raise
+            except (TypeError, ValueError, LookupError, ArithmeticError, AttributeError) as error:
+                # Attributes of the wrong kind or length surface as Python's own complaints.
+                raise ModelError(
+                    f"node {label_of(node)!r} ({node.op_type}) is malformed: {error}"
+                ) from error
+        return [self._item(as_text(name)) for name in results]
+
+    def _convert(self, node: onnx.NodeProto) -> None:
+        self.context.converted += 1
+        if self.context.converted > MAX_NODES:
+            raise ModelError(f"the model has over {MAX_NODES:,} nodes once its loops are expanded")
+        inputs = [self._argument(as_text(name)) for name in node.input]
+        label = (
+            self.caller
+            if self.in_schema
+            else f"{self.caller}/" * bool(self.caller) + label_of(node)
+        )
+        with origin(label):
+            results = self._results(self._with_attributes(node), inputs, label)
+        if extra := [as_text(name) for name in node.output[len(results) :] if name]:
+            raise UnsupportedError(f"its further output {listing(extra)} is not supported")
+        for name, item in zip(map(as_text, node.output), results, strict=False):
+            if name and (name in self.items or name in self._stored):
+                raise ModelError(f"the tensor {name!r} is defined twice")
+            if name:
+                self.items[name] = item
+                if isinstance(item, Value) and not self.in_schema:
+                    item.name = item.name or name
+
+    def _results(
+        self, node: onnx.NodeProto, inputs: list[Item | None], label: str
+    ) -> Sequence[Item]:
+        catalog, name = self.context.catalog, full_name(node)
+        if (function := catalog.function(node)) is not None and not self.in_schema:
+            return self._call(
+                function, function.attribute_proto, node, inputs, label, in_schema=False
+            )
+        narrow = any(isinstance(x, Value) and x.dtype in dtypes.NARROW for x in inputs)
+        schema = (
+            catalog.schema(node, self.opsets.get(domain_of(node)))
+            if narrow or name not in CONVERTERS
+            else None
+        )
+        if name not in CONVERTERS:
+            if schema is None:
+                raise UnsupportedError(f"{name} is not supported")
+            defaults = [
+                each.default_value for each in schema.attributes.values() if each.default_value.name
+            ]
+            body = _body(schema, node, inputs, self.opsets.get(domain_of(node), 1))
+            return self._call(body, defaults, node, inputs, label, in_schema=True)
+        widens = narrow and name not in ANY_TYPE
+        wide = [
+            cast(x, dtypes.widened(x.dtype)) if widens and isinstance(x, Value) else x
+            for x in inputs
+        ]
+        converted = CONVERTERS[name](OnnxNode(node, wide, self))
+        results = [converted] if isinstance(converted, Value) else converted
+        return _narrowed(results, inputs, schema) if widens and schema else results
+
+    def _call(
+        self,
+        function: onnx.FunctionProto,
+        defaults: Sequence[onnx.AttributeProto],
+        node: onnx.NodeProto,
+        inputs: Sequence[Item | None],
+        label: str,
+        in_schema: bool,
+    ) -> list[Item]:
+        opsets = {**self.opsets, **{domain_of(e): int(e.version) for e in function.opset_import}}
+        attributes = {each.name: each for each in (*defaults, *node.attribute)}
+        inner = Scope(self.context, opsets, None, attributes, label, in_schema, self.depth + 1)
+        given = [*inputs, *[None] * len(function.input)]
+        arguments = dict(zip(map(as_text, function.input), given, strict=False))
+        wanted = [
+            own if name else "" for own, name in zip(function.output, node.output, strict=False)
+        ]
+        found = iter(inner._run_nodes(function.node, arguments, list(filter(None, wanted))))  # type: ignore[arg-type]
+        return [next(found) if name else [] for name in wanted]
+
+    def _with_attributes(self, node: onnx.NodeProto) -> onnx.NodeProto:
+        """The node with its references to the caller's attributes filled in."""
+        if not any(attribute.ref_attr_name for attribute in node.attribute):
+            return node
+        filled = onnx.NodeProto()
+        filled.CopyFrom(node)
+        del filled.attribute[:]
+        for attribute in node.attribute:
+            source = (
+                self.attributes.get(attribute.ref_attr_name)
+                if attribute.ref_attr_name
+                else attribute
+            )
+            if source is not None:
+                filled.attribute.append(source)
+                filled.attribute[-1].name = attribute.name
+        return filled
+
+    def _argument(self, name: str) -> Item | None:
+        return self._item(name) if name else None
+
+    def _item(self, name: str) -> Item:
+        if name in self.items:
+            return self.items[name]
+        if name not in self._stored:
+            if self.parent is None:
+                raise ModelError(f"nothing in the model defines the tensor {name!r}")
+            return self.parent._item(name)
+        stored = self._stored[name]
+        is_dense = isinstance(stored, onnx.TensorProto)
+        array = tensor_array(stored, self.source) if is_dense else sparse_array(stored, self.source)  # type: ignore[arg-type]
+        try:
+            value = self.items[name] = constant(array)
+        except ModelError as error:
+            raise type(error)(f"tensor {name!r}: {error}") from None
+        value.name = name
+        return value
+
+
+def _body(
+    schema: onnx.defs.OpSchema, node: onnx.NodeProto, inputs: Sequence[Item | None], opset: int
+) -> onnx.FunctionProto:
+    """The function that ONNX defines an operator by, for these inputs' types and ranks."""
+    types = [
+        onnx.helper.make_tensor_type_proto(
+            onnx.helper.np_dtype_to_tensor_dtype(dtypes.numpy_type(x.dtype)),
+            [size if isinstance(size, int) else None for size in x.shape],
+        )
+        if isinstance(x, Value)
+        else onnx.TypeProto()
+        for x in inputs
+    ]
+    details: Any = schema
+    versions = [*details.context_dependent_function_opset_versions] or [
+        *details.function_opset_versions
+    ]
+    version = max((each for each in versions if each <= opset), default=min(versions))
+    try:
+        if details.has_context_dependent_function:
+            stored = [kind.SerializeToString() for kind in types]
+            text = details.get_context_dependent_function_with_opset_version(
+                version, node.SerializeToString(), stored
+            )
+        else:
+            text = details.get_function_with_opset_version(version)
+    except (RuntimeError, onnx.shape_inference.InferenceError, onnx.defs.SchemaError) as error:
+        raise ModelError(str(error)) from None
+    if not (function := onnx.FunctionProto.FromString(text)).output:
+        raise UnsupportedError("ONNX defines no function for it with these inputs and attributes")
+    return function
+
+
+def _narrowed(
+    results: Sequence[Item], inputs: Sequence[Item | None], schema: onnx.defs.OpSchema
+) -> list[Item]:
+    """Each result in the type of the input that the schema ties it to."""
+    tied = {
+        formal.type_str: x.dtype
+        for formal, x in zip(schema.inputs, inputs, strict=False)
+        if isinstance(x, Value)
+    }
+    return [
+        cast(result, tied.get(formal.type_str, result.dtype))
+        if isinstance(result, Value)
+        else result
+        for formal, result in zip(schema.outputs, results, strict=False)
+    ]
+
+
+def _in_dependency_order(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
+    """The file's own order where it works; some tools write nodes before their inputs."""
+    producers = {name: i for i, node in enumerate(nodes) for name in node.output if name}
+    readers: dict[int, list[int]] = defaultdict(list)
+    waiting = []
+    for i, node in enumerate(nodes):
+        sources = {producers[name] for name in _names_read(node) if name in producers}
+        waiting.append(len(sources))
+        for source in sources:
+            readers[source].append(i)
+    ready, order = [i for i, count in enumerate(waiting) if count == 0], []
+    while ready:
+        order.append(heapq.heappop(ready))
+        for reader in readers[order[-1]]:
+            waiting[reader] -= 1
+            if waiting[reader] == 0:
+                heapq.heappush(ready, reader)
+    if stuck := [label_of(nodes[i]) for i, count in enumerate(waiting) if count]:
+        raise ModelError(f"the graph has a cycle, which these nodes depend on: {listing(stuck, 5)}")
+    return [nodes[i] for i in order]
+
+
+def _names_read(node: onnx.NodeProto) -> set[str]:
+    names = set(node.input)
+    for graph in subgraphs(node):
+        inner = {name for each in graph.node for name in _names_read(each)} | {
+            info.name for info in graph.output
+        }
+        own = {name for each in graph.node for name in each.output}
+        names |= inner - own - {each.name for each in (*graph.input, *graph.initializer)}
+    return names

@@ -1,0 +1,222 @@
+"""Conversions between data types. Narrow ones are converted by integer arithmetic on their bits."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from tensmith import te
+from tensmith.core import dtypes
+from tensmith.core.dtypes import Array
+from tensmith.graph import TensorType, Value
+from tensmith.ops.base import require
+from tensmith.ops.elementwise import Pointwise
+from tensmith.te.expr import Call, Expr, call
+
+Rounding = Literal["up", "down", "nearest"]
+_POWERS_OF_TWO = "float8_e8m0fnu"
+
+
+class _Format(NamedTuple):
+    """Codes are without the sign bit, but for the one NaN of a type with no negative zero."""
+
+    bits: int
+    mantissa: int
+    bias: int
+    largest: int
+    infinity: int | None
+    nan: int | None
+
+
+_FORMATS = {
+    "float64": _Format(64, 52, 1023, 0x7FEFFFFFFFFFFFFF, 0x7FF << 52, 0xFFF << 51),
+    "float32": _Format(32, 23, 127, 0x7F7FFFFF, 0x7F800000, 0x7FC00000),
+    "float16": _Format(16, 10, 15, 0x7BFF, 0x7C00, 0x7E00),
+    "bfloat16": _Format(16, 7, 127, 0x7F7F, 0x7F80, 0x7FC0),
+    "float8_e4m3fn": _Format(8, 3, 7, 0x7E, None, 0x7F),
+    "float8_e4m3fnuz": _Format(8, 3, 8, 0x7F, None, 0x80),
+    "float8_e5m2": _Format(8, 2, 15, 0x7B, 0x7C, 0x7E),
+    "float8_e5m2fnuz": _Format(8, 2, 16, 0x7F, None, 0x80),
+    "float6_e2m3fn": _Format(6, 3, 1, 0x1F, None, None),
+    "float6_e3m2fn": _Format(6, 2, 3, 0x1F, None, None),
+    "float4_e2m1fn": _Format(4, 1, 1, 0x7, None, None),
+}
+
+
+@dataclass(frozen=True)
+class Cast(Pointwise):
+    """Between plain types. To its own type, whatever that is, it is a copy."""
+
+    dtype: str
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        (x,) = inputs
+        plain = x.dtype == self.dtype or (x.dtype in dtypes.PLAIN and self.dtype in dtypes.PLAIN)
+        require(plain, f"cannot convert {x.dtype} to {self.dtype}")
+        return TensorType(x.shape, self.dtype)
+
+    def evaluate(self, *inputs: Array) -> Array:
+        return inputs[0].astype(dtypes.numpy_type(self.dtype))
+
+    def element(self, *operands: Expr) -> Expr:
+        return operands[0].astype(dtypes.storage(self.dtype))
+
+
+@dataclass(frozen=True)
+class BitCast(Pointwise):
+    dtype: str
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        (x,) = inputs
+        fits = bit_width(x.dtype) == bit_width(self.dtype) and "string" not in (x.dtype, self.dtype)
+        require(fits, f"the bits of {x.dtype} cannot be read as {self.dtype}")
+        return TensorType(x.shape, self.dtype)
+
+    def evaluate(self, *inputs: Array) -> Array:
+        return inputs[0].view(self.dtype)
+
+    def element(self, *operands: Expr) -> Expr:
+        (x,), stored = operands, dtypes.storage(self.dtype)
+        return x.astype(stored) if "bool" in (x.dtype, stored) else _bits_as(x, stored)
+
+
+@dataclass(frozen=True)
+class Widen(Pointwise):
+    """From the narrow type `source`, exactly."""
+
+    source: str
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        require(inputs[0].dtype == self.source, f"expected {self.source}, not {inputs[0].dtype}")
+        return TensorType(inputs[0].shape, dtypes.widened(self.source))
+
+    def evaluate(self, *inputs: Array) -> Array:
+        return inputs[0].astype(dtypes.widened(self.source))
+
+    def element(self, *operands: Expr) -> Expr:
+        if self.source in dtypes.NARROW_INTEGERS:
+            spare = 8 - bit_width(self.source)
+            shifted = call("shl", operands[0].astype(dtypes.widened(self.source)), spare)
+            return call("shr", shifted, spare)
+        code = operands[0].astype("int32")
+        if self.source == "bfloat16":
+            return _bits_as(call("shl", code, 16), "float32")
+        if self.source != _POWERS_OF_TWO:
+            return _decode(code, _FORMATS[self.source])
+        power = call("select", code == 0, 2.0**-127, _bits_as(call("shl", code, 23), "float32"))
+        return call("select", code == 0xFF, np.nan, power)
+
+
+@dataclass(frozen=True)
+class Narrow(Pointwise):
+    """Floats round to even. Past the type's range they `saturate`, or become infinite or NaN.
+
+    Integers keep their low bits. `rounding` is for the type that has only powers of two.
+    """
+
+    dtype: str
+    saturate: bool = False
+    rounding: Rounding = field(default="up")
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        (x,) = inputs
+        fits = (
+            dtypes.is_float(x.dtype) if self.dtype in dtypes.NARROW_FLOATS else x.dtype == "uint8"
+        )
+        require(fits, f"cannot convert {x.dtype} to {self.dtype}")
+        return TensorType(x.shape, self.dtype)
+
+    def evaluate(self, *inputs: Array) -> Array:
+        (x,) = inputs
+        if self.dtype == _POWERS_OF_TWO:
+            fraction, exponent = np.frexp(np.abs(x))
+            above = {"up": fraction > 0.5, "down": False, "nearest": fraction >= 0.75}
+            code = np.where(x == 0, -1, np.where(np.isinf(x), 255, exponent + 126))
+            code = code + (above[self.rounding] & np.isfinite(x))
+            outside = np.clip(code, 0, 254) if self.saturate else 255
+            code = np.where(np.isnan(x), 255, np.where((code < 0) | (code > 254), outside, code))
+            return code.astype("uint8").view(self.dtype)
+        if self.saturate:
+            largest = float(ml_dtypes.finfo(self.dtype).max)
+            x = np.clip(x, -largest, largest)
+        return np.asarray(x).astype(self.dtype)
+
+    def element(self, *operands: Expr) -> Expr:
+        (x,) = operands
+        if self.dtype in dtypes.NARROW_INTEGERS:
+            return x & (1 << bit_width(self.dtype)) - 1
+        if self.dtype == _POWERS_OF_TWO:
+            return self._exponent(x.astype("float64")).astype("uint8")
+        return _encode(x, _FORMATS[self.dtype], self.saturate).astype(dtypes.storage(self.dtype))
+
+    def _exponent(self, x: Expr) -> Expr:
+        carry = {"up": (1 << 52) - 1, "down": 0, "nearest": 1 << 51}[self.rounding]
+        code = call("shr", _bits_as(abs(x), "int64") + carry, 52) - (1023 - 127)
+        outside = te.min(te.max(code, 0), 254) if self.saturate else 255
+        return call("select", x != x, 255, call("select", (code < 0) | (code > 254), outside, code))
+
+
+def cast(x: Value, dtype: str, saturate: bool = True, rounding: Rounding = "up") -> Value:
+    """Between any types of numbers. `saturate` is for the 8-bit floats."""
+    if x.dtype == dtypes.storable(dtype):
+        return x
+    if x.dtype in dtypes.NARROW:
+        return cast(Widen(x.dtype)(x), dtype, saturate, rounding)
+    if dtype in dtypes.NARROW_INTEGERS:
+        return Narrow(dtype)(cast(x, "uint8"))
+    if dtype in dtypes.NARROW_FLOATS:
+        exact = "float64" if x.dtype != "float32" and dtypes.itemsize(x.dtype) > 2 else "float32"
+        return Narrow(dtype, saturate and dtype in dtypes.FLOAT8, rounding)(cast(x, exact))
+    return Cast(dtype)(x)
+
+
+def bit_width(dtype: str) -> int:
+    if dtype in dtypes.NARROW_INTEGERS:
+        return int(dtype[-1])
+    return _FORMATS[dtype].bits if dtype in _FORMATS else 8 * dtypes.itemsize(dtype)
+
+
+def _bits_as(x: Expr, dtype: str) -> Expr:
+    return Call("bitcast", (x,), dtype)
+
+
+def _decode(bits: Expr, narrow: _Format) -> Expr:
+    sign = 1 << narrow.bits - 1
+    code = bits & sign - 1
+    normal = _bits_as(
+        call("shl", code, 23 - narrow.mantissa) + (127 - narrow.bias << 23), "float32"
+    )
+    tiny = code.astype("float32") * 2.0 ** (1 - narrow.bias - narrow.mantissa)
+    size = call("select", code < 1 << narrow.mantissa, tiny, normal)
+    if narrow.nan is not None:
+        size = call(
+            "select", bits == sign if narrow.nan == sign else code > narrow.largest, np.nan, size
+        )
+    if narrow.infinity is not None:
+        size = call("select", code == narrow.infinity, np.inf, size)
+    return call("select", bits & sign != 0, -size, size)
+
+
+def _encode(x: Expr, narrow: _Format, saturate: bool) -> Expr:
+    wide, sign = _FORMATS[x.dtype], 1 << narrow.bits - 1
+    whole, dropped = f"int{wide.bits}", wide.mantissa - narrow.mantissa
+    bits = _bits_as(abs(x), whole)
+    rounded = call(
+        "shr", bits + (call("shr", bits, dropped) & 1) + ((1 << dropped - 1) - 1), dropped
+    )
+    code = rounded - (wide.bias - narrow.bias << narrow.mantissa)
+    if narrow.bias != wide.bias:
+        # Adding this number makes the processor round to the spacing of the subnormals.
+        spacer = te.const(2.0 ** (1 - narrow.bias + dropped), x.dtype)
+        tiny = _bits_as(abs(x) + spacer, whole) - _bits_as(spacer, whole)
+        code = call("select", abs(x) < 2.0 ** (1 - narrow.bias), tiny, code)
+    beyond = narrow.largest if saturate else narrow.infinity or narrow.nan or narrow.largest
+    code = call("select", code > narrow.largest, beyond, code)
+    negative = _bits_as(x, whole) < 0
+    if narrow.nan == sign:
+        negative &= code != 0
+    if narrow.nan is None:  # NaN becomes a zero of the other sign, as in ONNX's reference
+        negative ^= x != x
+    code = call("select", x != x, narrow.nan or 0, code)
+    return call("select", negative, code | sign, code)

@@ -1,0 +1,72 @@
+"""Integers that decide a shape, whether they are known when compiling or only when running.
+
+The same arithmetic serves both, so an operator's shape rule is written once.
+"""
+
+from tensmith.core import dtypes, symbolic
+from tensmith.core.symbolic import Dim, Symbol
+from tensmith.graph import Value
+from tensmith.ops import arithmetic, shapes
+from tensmith.ops.base import require
+from tensmith.ops.casts import Cast, cast
+from tensmith.ops.movement import Concat, Reshape, static
+from tensmith.ops.sizes import ReadSize, Sizes
+
+Number = Dim | Value  # a Value is a scalar
+
+
+def scalars_of(x: Value) -> list[Value]:
+    """A small tensor's elements. One that is known stays so, even if joined to unknown ones."""
+    if isinstance(x.op, Reshape) or (isinstance(x.op, Concat) and x.op.axis == 0):
+        return [scalar for operand in x.operands for scalar in scalars_of(operand)]
+    if isinstance(x.op, Cast):
+        scalars = scalars_of(x.operands[0])
+        return [_recast(scalar, x.dtype) for scalar in scalars]
+    flat = shapes.reshape(x, [x.type.size])
+    return [shapes.pick(flat, 0, index) for index in range(*static(flat.shape))] if x.rank else [x]
+
+
+def numbers_of(x: Value) -> list[Number]:
+    """The symbolic sizes among them are never negative."""
+    require(dtypes.is_integer(x.dtype), f"expected integers, not {x.type}")
+    return [as_number(scalar) for scalar in scalars_of(x)]
+
+
+def as_number(scalar: Value) -> Number:
+    scalar = _recast(scalar, "int64")
+    return scalar if scalar.elements is None else scalar.elements.item()
+
+
+def as_size(number: Number, name: str = "size") -> Dim:
+    """What only the data decides becomes a new symbol."""
+    if isinstance(number, Value) and isinstance(number := as_number(number), Value):
+        ReadSize(symbol := Symbol(name))(number)
+        return symbol
+    return number
+
+
+def lesser(a: Number, b: Number) -> Number:
+    if isinstance(a, Value) or isinstance(b, Value):
+        return arithmetic.minimum(a, b)
+    return symbolic.minimum(a, b)
+
+
+def greater(a: Number, b: Number) -> Number:
+    if isinstance(a, Value) or isinstance(b, Value):
+        return arithmetic.maximum(a, b)
+    return symbolic.maximum(a, b)
+
+
+def if_negative(test: Number, then: Number, otherwise: Number) -> Number:
+    """`test` is one of `numbers_of`."""
+    if isinstance(test, Value):
+        return arithmetic.select(test < 0, then, otherwise)
+    return then if isinstance(test, int) and test < 0 else otherwise
+
+
+def _recast(scalar: Value, dtype: str) -> Value:
+    """A size passes through a 32-bit integer unchanged."""
+    returns = isinstance(scalar.op, Cast) and (scalar.dtype, dtype) == ("int32", "int64")
+    if returns and isinstance(scalar.operands[0].op, Sizes):
+        return scalar.operands[0]
+    return cast(scalar, dtype)

@@ -1,0 +1,96 @@
+; What every driver shares. `driver.py` adds the tables and the entry point.
+
+%Call = type { ptr, i64, i64, i64, i32 }  ; kernel, first argument, tensors, sizes, step
+%Argument = type { i64, i64 }             ; buffer and offset, or the number of a size
+
+declare ptr @aligned_alloc(i64, i64)
+declare void @free(ptr)
+declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)
+
+; Calls rows %begin to %end of the table, which are at least one.
+define internal i32 @make_calls(i64 %begin, i64 %end, ptr %buffers, ptr %sizes, ptr %context) noinline #0 {
+entry:
+  %cells = alloca [$WIDEST x i64]
+  br label %prepare
+prepare:
+  %call = phi i64 [%begin, %entry], [%next_call, %succeeded]
+  %row.at = getelementptr %Call, ptr @calls, i64 %call
+  %row = load %Call, ptr %row.at
+  %kernel = extractvalue %Call %row, 0
+  %first = extractvalue %Call %row, 1
+  %tensors = extractvalue %Call %row, 2
+  %size_count = extractvalue %Call %row, 3
+  %count = add i64 %tensors, %size_count
+  br label %locate
+locate:
+  %slot = phi i64 [0, %prepare], [%next_slot, %locate]
+  %index = add i64 %first, %slot
+  %argument.at = getelementptr %Argument, ptr @arguments, i64 %index
+  %argument = load %Argument, ptr %argument.at
+  %number = extractvalue %Argument %argument, 0
+  %offset = extractvalue %Argument %argument, 1
+  %is_tensor = icmp ult i64 %slot, %tensors
+  %table = select i1 %is_tensor, ptr %buffers, ptr %sizes
+  %base.at = getelementptr i64, ptr %table, i64 %number
+  %base = load i64, ptr %base.at
+  %cell = add i64 %base, %offset
+  %cell.at = getelementptr i64, ptr %cells, i64 %slot
+  store i64 %cell, ptr %cell.at
+  %next_slot = add i64 %slot, 1
+  %more_slots = icmp ult i64 %next_slot, %count
+  br i1 %more_slots, label %locate, label %run
+run:
+  %own_sizes = getelementptr i64, ptr %cells, i64 %tensors
+  %status = call i32 %kernel(ptr %cells, ptr %own_sizes, ptr %context)
+  %fine = icmp eq i32 %status, 0
+  br i1 %fine, label %succeeded, label %failed
+succeeded:
+  %next_call = add i64 %call, 1
+  %more_calls = icmp ult i64 %next_call, %end
+  br i1 %more_calls, label %prepare, label %done
+failed:
+  %step = extractvalue %Call %row, 4
+  %scaled = mul i32 %step, $STATUS_LIMIT
+  %code = or i32 %scaled, %status
+  ret i32 %code
+done:
+  ret i32 0
+}
+
+; Makes a heap block hold more than %bytes, and keeps its first %kept. Returns whether that failed.
+; Room for %kept more makes a stack of loop results grow by doubling.
+define internal i1 @reserve(ptr %block.at, ptr %capacity.at, i64 %bytes, i64 %kept) noinline #0 {
+entry:
+  %capacity = load i64, ptr %capacity.at
+  %fits = icmp ult i64 %bytes, %capacity
+  br i1 %fits, label %done, label %weigh
+weigh:
+  %absurd = icmp ugt i64 %bytes, $MAX_BYTES
+  br i1 %absurd, label %failed, label %allocate
+allocate:
+  %wanted = add i64 %bytes, %kept
+  %last = or i64 %wanted, 63
+  %size = add i64 %last, 1
+  %new = call ptr @aligned_alloc(i64 64, i64 %size)
+  %refused = icmp eq ptr %new, null
+  br i1 %refused, label %failed, label %move
+move:
+  %old = load ptr, ptr %block.at
+  call void @llvm.memcpy.p0.p0.i64(ptr %new, ptr %old, i64 %kept, i1 false)
+  call void @free(ptr %old)
+  store ptr %new, ptr %block.at
+  store i64 %size, ptr %capacity.at
+  br label %done
+done:
+  ret i1 false
+failed:
+  ret i1 true
+}
+
+define internal void @swap(ptr %one.at, ptr %other.at) noinline #0 {
+  %one = load i64, ptr %one.at
+  %other = load i64, ptr %other.at
+  store i64 %other, ptr %one.at
+  store i64 %one, ptr %other.at
+  ret void
+}

@@ -1,0 +1,73 @@
+"""Writes down the execution plan of a graph whose memory is planned and whose kernels are named."""
+
+import itertools
+from collections.abc import Mapping
+
+import numpy as np
+
+from tensmith.core import symbolic
+from tensmith.core.dtypes import Array
+from tensmith.graph import Node, Value
+from tensmith.plan.memory import MemoryPlan
+from tensmith.plan.steps import StepWriter
+from tensmith.runtime.plan import Plan, Port, Region, Storage, Tensor, Window
+from tensmith.runtime.signature import Signature
+
+
+def write_plan(
+    memory: MemoryPlan, functions: Mapping[Node, str], signatures: Mapping[str, Signature]
+) -> tuple[Plan, dict[str, Array]]:
+    """The plan, and the weights under the names that it gives them."""
+    graph, homes = memory.graph, memory.homes
+    writer = StepWriter(memory, functions, signatures)
+    writer.write(graph)
+    numbers = writer.numbers
+    input_names = [value.name or f"input_{i}" for i, value in enumerate(graph.inputs)]
+    taken = set(input_names)
+    free_names = (f"p{i}" for i in itertools.count() if f"p{i}" not in taken)
+    weights = {value: next(free_names) for value in homes if value.data is not None}
+
+    places: dict[Region, Mapping[Value, int]] = {
+        "input": {value: place for place, value in enumerate(graph.inputs)},
+        "weight": {value: place for place, value in enumerate(weights)},
+        "output": {homes[value].owner: place for place, value in enumerate(graph.outputs)},
+        "arena": memory.offsets,
+        "heap": memory.heap_blocks,
+    }
+    storages = {
+        owner: Storage(region, place, size if isinstance(size := owner.type.nbytes, int) else 0)
+        for region, owners in places.items()
+        for owner, place in owners.items()
+    }
+    storage_numbers = {owner: number for number, owner in enumerate(storages)}
+
+    def tensor(value: Value) -> Tensor:
+        home = homes[value]
+        window = Window(home.window.whole, home.window.corner) if home.window else None
+        storage = storage_numbers[home.owner]
+        return Tensor(value.name, value.shape, value.dtype, storage, value.layout, window)
+
+    strings: dict[str, int] = {}
+    arrays = {name: _stored(value, strings) for value, name in weights.items()}
+    sizes = (*[value.shape for value in homes], *[step.sizes for step in writer.steps])
+    plan = Plan(
+        inputs=tuple(map(Port, input_names, map(numbers.__getitem__, graph.inputs))),
+        outputs=tuple(map(Port, graph.output_names, map(numbers.__getitem__, graph.outputs))),
+        weights=tuple(Port(name, numbers[value]) for value, name in weights.items()),
+        tensors=tuple(map(tensor, homes)),
+        storages=tuple(storages.values()),
+        steps=tuple(writer.steps),
+        arena_bytes=memory.arena_bytes,
+        symbols=tuple(sorted(symbolic.symbols_in(sizes), key=symbolic.sort_key)),
+        heap_blocks=max(memory.heap_blocks.values(), default=-1) + 1,
+        strings=tuple(strings),
+    )
+    return plan, arrays
+
+
+def _stored(weight: Value, strings: dict[str, int]) -> Array:
+    assert weight.data is not None
+    if weight.dtype != "string":
+        return weight.data
+    numbers = [strings.setdefault(text, len(strings)) for text in weight.data.flat]
+    return np.array(numbers, "int64").reshape(weight.data.shape)
