@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tensmith.graph.graph import Graph, constant_value
-from tensmith.graph.nodes import Node, Op, Value, constant
+from tensmith.graph.nodes import Node, Op, Value, constant, recording_bindings
 
 
 @dataclass(frozen=True)
@@ -79,9 +79,10 @@ def close_over(sketches: Sequence[Sketch]) -> tuple[tuple[Graph, ...], list[Valu
     for sketch, (nodes, _) in zip(sketches, contents, strict=True):
         inputs = {value: Value(value.type) for value in (*sketch.parameters, *captured)}
         new = constants | inputs
-        for node in nodes:
-            copies = node.rebuilt(new.get(value, value) for value in node.inputs)
-            new.update(zip(node.outputs, copies, strict=True))
+        with recording_bindings():  # these belong to the region, not to the graph around it
+            for node in nodes:
+                copies = node.rebuilt(new.get(value, value) for value in node.inputs)
+                new.update(zip(node.outputs, copies, strict=True))
         outputs = [new.get(value, value) for value in sketch.outputs]
         regions.append(
             Graph(list(inputs.values()), outputs, None, map(new.__getitem__, sketch.bindings))

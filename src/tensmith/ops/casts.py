@@ -164,11 +164,25 @@ def cast(x: Value, dtype: str, saturate: bool = True, rounding: Rounding = "up")
     if x.dtype in dtypes.NARROW:
         return cast(Widen(x.dtype)(x), dtype, saturate, rounding)
     if dtype in dtypes.NARROW_INTEGERS:
+        if dtypes.is_float(x.dtype):  # out of range is undefined, and 0 in ONNX's reference
+            limits = ml_dtypes.iinfo(dtype)
+            x = Value.calculate("select", (x > limits.min - 1) & (x < limits.max + 1), x, 0)
         return Narrow(dtype)(cast(x, "uint8"))
     if dtype in dtypes.NARROW_FLOATS:
         exact = "float64" if x.dtype != "float32" and dtypes.itemsize(x.dtype) > 2 else "float32"
         return Narrow(dtype, saturate and dtype in dtypes.FLOAT8, rounding)(cast(x, exact))
     return Cast(dtype)(x)
+
+
+def rounded_to(x: Value, dtype: str) -> Value:
+    """`x` with only the precision of `dtype`, in the plain type that holds that."""
+    return cast(cast(x, dtype), dtypes.widened(dtype))
+
+
+def unrounded(x: Value) -> Value:
+    """What `x` was before it passed through a narrow type."""
+    passed = isinstance(x.op, Widen) and isinstance(x.operands[0].op, Narrow)
+    return x.operands[0].operands[0] if passed else x
 
 
 def bit_width(dtype: str) -> int:

@@ -10,9 +10,12 @@ from tensmith.graph import Value, constant
 from tensmith.ops import shapes
 from tensmith.ops.arithmetic import apply, equal, exp, is_nan, log, reduce, select, sqrt
 from tensmith.ops.base import Composite, normal_axis, require
-from tensmith.ops.casts import cast
+from tensmith.ops.casts import cast, rounded_to, unrounded
+from tensmith.ops.elementwise import Elementwise
 from tensmith.ops.products import Conv
-from tensmith.ops.reduction import Pads, Sliding, WindowReduce
+from tensmith.ops.reduction import Pads, Reduce, Sliding, WindowReduce
+
+_LARGEST_HALF = 65504
 
 
 def per_channel(values: Value, like: Value) -> Value:
@@ -119,9 +122,45 @@ class Softmax(Composite):
         (x,) = inputs
         axes = [normal_axis(self.axis, x.rank)]
         shifted = x - reduce("max", x, axes)
+        if self.log:
+            return shifted - _log_of_powers(shifted, axes)
         powers = exp(shifted)
-        total = reduce("sum", powers, axes)
-        return shifted - log(total) if self.log else powers / total
+        return powers / reduce("sum", powers, axes)
+
+
+def half_softmax(x: Value, axis: int) -> Value:
+    """In float16, rounding after each step as ONNX's definition does, though never to infinity."""
+    x = cast(x, "float32")
+    powers = rounded_to(exp(rounded_to(x - reduce("max", x, [axis]), "float16")), "float16")
+    total = reduce("sum", powers, [axis])
+    return cast(
+        powers / select(total < _LARGEST_HALF, rounded_to(total, "float16"), total), "float16"
+    )
+
+
+def careful_log(x: Value) -> Value:
+    """The logarithm. That of a log-softmax that is spelled out keeps its digits near zero."""
+    total = unrounded(x)
+    if isinstance(total.op, Reduce) and total.op.kind == "sum":
+        powers = unrounded(total.operands[0])
+        if powers.op == Elementwise("exp") and (
+            shifted := unrounded(powers.operands[0])
+        ).op == Elementwise("sub"):
+            logits, largest = map(unrounded, shifted.operands)
+            same = largest.op == Reduce("max", total.op.axes) and unrounded(largest.operands[0])
+            if same and (
+                same is logits
+                or (same.op, same.operands) == (logits.op, logits.operands) != (None, ())
+            ):
+                return _log_of_powers(shifted, total.op.axes)
+    return log(x)
+
+
+def _log_of_powers(shifted: Value, axes: Sequence[int]) -> Value:
+    """``log(sum(exp(shifted)))`` where the largest is 0. Adding its 1 would drown small terms."""
+    is_largest = equal(shifted, 0)
+    ties = reduce("sum", cast(is_largest, shifted.dtype), axes) - 1
+    return apply("log1p", reduce("sum", select(is_largest, 0, exp(shifted)), axes) + ties)
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,7 @@ def read_model(path: PathLike) -> onnx.ModelProto:
 
 
 def read_test_value(path: PathLike, kind: str | None = None) -> tuple[str, Any]:
-    """The name and the content of a ``.pb`` file from a test folder. `kind` is the model's for it."""
+    """The name and the content of a ``.pb`` file from a test folder. `kind` is its type's."""
     kinds = {"sequence_type": onnx.SequenceProto, "optional_type": onnx.OptionalProto}
     stored: Any = kinds.get(kind or "", onnx.TensorProto)()
     _parse(path, stored, "an ONNX tensor")

@@ -16,7 +16,7 @@ from tensmith.ops.movement import Broadcast
 from tensmith.ops.sorting import arg_extreme
 
 _UNARY = (
-    "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Exp Expm1 Floor Log Log1p Neg Not Round "
+    "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Exp Expm1 Floor Log1p Neg Not Round "
     "Sin Sinh Sqrt Tan Tanh"
 )
 _BINARY = {
@@ -34,6 +34,7 @@ register_all(
     {
         "BitwiseNot": lambda node: ~node[0],
         "Reciprocal": lambda node: 1 / node[0],
+        "Log": lambda node: layers.careful_log(node[0]),
         "Sign": lambda node: activations.sign(node[0]),
         "Erf": lambda node: cast(apply("erf", _as_float(node[0])), node[0].dtype),
         "IsNaN": lambda node: arithmetic.is_nan(node[0]),
@@ -161,19 +162,20 @@ def _swish(node: OnnxNode) -> Value:
     return node[0] * activations.sigmoid(_scaled(node[0], node.attribute("alpha", 1.0)))
 
 
-@converts("Softmax", "LogSoftmax", "Hardmax")
+@converts("Softmax", "LogSoftmax", "Hardmax", any_type=True)
 def _softmax(node: OnnxNode) -> Value:
     x, axis = node[0], node.attribute("axis", -1 if node.opset >= 13 else 1)
     if node.opset < 13 and axis not in (-1, x.rank - 1):  # it covered every axis from `axis` on
         x, axis = shapes.flatten(x, axis), 1
     axis = normal_axis(axis, x.rank)
-    if node.op_type != "Hardmax":
-        x = layers.Softmax(axis, node.op_type == "LogSoftmax")(x)
+    wide = cast(x, dtypes.widened(x.dtype))
+    if node.op_type == "Softmax" and x.dtype == "float16":
+        wide = layers.half_softmax(x, axis)
+    elif node.op_type != "Hardmax":
+        wide = layers.Softmax(axis, node.op_type == "LogSoftmax")(wide)
     elif x.shape[axis] != 0:
-        x = cast(
-            equal(shapes.iota(x.shape[axis], axis, x.rank), arg_extreme("max", x, axis)), x.dtype
-        )
-    return shapes.reshape(x, node[0].shape)
+        wide = equal(shapes.iota(x.shape[axis], axis, x.rank), arg_extreme("max", wide, axis))
+    return shapes.reshape(cast(wide, x.dtype), node[0].shape)
 
 
 @converts(*[f"Reduce{kind}" for kind in _REDUCTIONS.split()])

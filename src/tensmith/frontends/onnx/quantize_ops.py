@@ -7,7 +7,7 @@ from tensmith.graph import Value
 from tensmith.ops import shapes
 from tensmith.ops.arithmetic import equal, matmul, maximum, minimum, reduce, select
 from tensmith.ops.base import normal_axis
-from tensmith.ops.casts import cast
+from tensmith.ops.casts import cast, rounded_to
 from tensmith.ops.quantization import centred, quantize
 
 
@@ -22,15 +22,11 @@ def _spread(node: OnnxNode, position: int) -> Value | None:
     return shapes.along(given, axis, x.rank)
 
 
-def _rounded_to(x: Value, dtype: str) -> Value:
-    return cast(cast(x, dtype), dtypes.widened(dtype))
-
-
 @converts("QuantizeLinear", any_type=True)
 def _quantize(node: OnnxNode) -> Value:
     scale, zero_point = _spread(node, 1) or node[1], _spread(node, 2)
     precision = node.dtype("precision", scale.dtype if scale.dtype in dtypes.HALVES else "float32")
-    scaled = _rounded_to(_rounded_to(node[0], precision) / _rounded_to(scale, precision), precision)
+    scaled = rounded_to(rounded_to(node[0], precision) / rounded_to(scale, precision), precision)
     dtype = node.dtype("output_dtype", zero_point.dtype if zero_point else "uint8")
     return quantize(scaled, zero_point, dtype, node.flag("saturate", True))
 
@@ -47,7 +43,7 @@ def _dynamic_quantize(node: OnnxNode) -> list[Value]:
     x = node[0]
     low, high = (reduce(kind, x, range(x.rank), keepdims=False) for kind in ("min", "max"))
     low, high = minimum(low, 0), maximum(high, 0)
-    scale = select(equal(low, high), 1, high - low) / 255
+    scale = select(equal(low, high), 1, (high - low) / 255)
     zero_point = quantize(-low / scale, None, "uint8")
     return [quantize(x / scale, zero_point, "uint8"), scale, zero_point]
 
