@@ -41,7 +41,7 @@ class BackendRep(base.BackendRep):
         given = inputs if isinstance(inputs, list | tuple) else [inputs]
         results = self.model(*map(_plain, given))
         self._refuse_random()
-        return self._results(*results)  # type: ignore[no-any-return]
+        return self._results(*results)
 
     def _refuse_random(self) -> None:
         if not self._allow_random and (nodes := self.model.random_nodes):

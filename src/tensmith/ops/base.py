@@ -11,6 +11,7 @@ from tensmith.core.dtypes import Array
 from tensmith.core.errors import ModelError
 from tensmith.graph import Graph, Op, TensorType, Value, constant
 from tensmith.te import LoopBuilder, Tensor, extern
+from tensmith.te.tensor import ShapeLike
 
 T = TypeVar("T")
 Order = tuple[int, ...]
@@ -55,7 +56,8 @@ class Procedure(Op):
 
     def lower(self, inputs: Sequence[Tensor], results: Sequence[TensorType]) -> list[Tensor]:
         types = [dtypes.storage(each.dtype) for each in results]
-        outputs = extern([each.shape for each in results], inputs, self.write, self.name, types)
+        shapes: list[ShapeLike] = [each.shape for each in results]
+        outputs = extern(shapes, inputs, self.write, self.name, types)
         assert isinstance(outputs, list)
         return outputs
 

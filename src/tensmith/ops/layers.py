@@ -95,7 +95,7 @@ def max_places(
         ranges = {
             axis: (t * d, stride, count) for axis, (t, d, stride, count) in enumerate(moves, 2)
         }
-        seen, place = shapes.strided(x, ranges), shapes.strided(places, ranges)  # type: ignore[arg-type]
+        seen, place = shapes.strided(x, ranges), shapes.strided(places, ranges)
         result = select((equal(seen, largest) | is_nan(seen)) & (place >= 0), place, result)
     return result
 

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from tensmith.core import dtypes, symbolic
 from tensmith.core.symbolic import Dim, Shape
@@ -171,7 +171,7 @@ def flip(x: Value, axes: Sequence[int]) -> Value:
     )
 
 
-def strided(x: Value, ranges: dict[int, tuple[Dim, int, Dim]]) -> Value:
+def strided(x: Value, ranges: Mapping[int, tuple[Dim, int, Dim]]) -> Value:
     """`ranges` gives ``(start, step, count)`` for some axes; the others stay whole."""
     picks = [ranges.get(axis, (0, 1, size)) for axis, size in enumerate(x.shape)]
     if picks == [(0, 1, size) for size in x.shape]:

@@ -20,11 +20,25 @@ from tensmith.passes.base import Pass
 
 class ConvertLayout(Pass[Graph]):
     def run(self, graph: Graph) -> Graph:
-        converter = _Converter()
+        converter = _Converter(_feeding_convolutions(graph))
         for node in graph.nodes:
             with origin(*node.origin):
                 converter.convert(node)
         return graph.with_roots([converter.in_order(value, None) for value in graph.roots])
+
+
+def _feeding_convolutions(graph: Graph) -> set[Value]:
+    """Values that reach a convolution through operators that can follow any order of axes."""
+    found: set[Value] = set()
+    for node in reversed(graph.nodes):
+        op, result = node.op, node.outputs[0]
+        if isinstance(op, Conv):
+            found.add(node.inputs[0])
+        elif (
+            result in found and isinstance(op, Primitive) and op.permuted(tuple(range(result.rank)))
+        ):
+            found.update(node.inputs)
+    return found
 
 
 @dataclass(frozen=True)
@@ -36,7 +50,8 @@ class _Held:
 
 
 class _Converter:
-    def __init__(self) -> None:
+    def __init__(self, feeding_convolutions: set[Value]) -> None:
+        self._feeding_convolutions = feeding_convolutions
         self._held: dict[Value, _Held] = {}
         self._copies: dict[tuple[Value, Order | None], Value] = {}
 
@@ -50,7 +65,8 @@ class _Converter:
             source = self._holder(node.inputs[0])
             own = tuple(range(result.rank))
             found = permute(inverse(op.order), source.order or own)
-            if found in (own, _channels_last(result.rank)):
+            useful = source.order or result in self._feeding_convolutions
+            if found == own or (useful and found == _channels_last(result.rank)):
                 self._held[result] = _Held(source.value, None if found == own else found)
                 return
         order = next((each for each in orders if each), None)

@@ -120,9 +120,9 @@ class _Driver:
             test = "ne" if action == "check_zero" else "slt"
             self._return_if(f"icmp {test} {self._size(sizes[0]).typed}, 0", int(bad_size))
         elif action == "read_size":
-            size = out.effect(f"load i64, ptr {self._address(step.inputs[0])}")
-            self._return_if(f"icmp ugt i64 {size}, {abi.MAX_TENSOR_BYTES}", int(bad_size))
-            self._set(sizes[0], size)
+            read = out.effect(f"load i64, ptr {self._address(step.inputs[0])}")
+            self._return_if(f"icmp ugt i64 {read}, {abi.MAX_TENSOR_BYTES}", int(bad_size))
+            self._set(sizes[0], read)
         elif action == "set_sizes":
             values = [self._size(size).text for size in sizes[len(sizes) // 2 :]]
             for symbol, value in zip(sizes, values, strict=False):

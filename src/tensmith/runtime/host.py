@@ -124,9 +124,12 @@ def _decode_image(encoded: Array, pixel_format: str) -> list[Array]:
     try:
         from PIL import Image
     except ImportError:
-        raise TensmithError("decoding images needs Pillow: pip install pillow") from None
+        raise TensmithError(
+            "decoding images needs Pillow: pip install pillow (the images extra)"
+        ) from None
     with Image.open(io.BytesIO(encoded.tobytes())) as image:
-        pixels = np.atleast_3d(image.convert("L" if pixel_format == "Grayscale" else "RGB"))
+        pixels = np.asarray(image.convert("L" if pixel_format == "Grayscale" else "RGB"))
+    pixels = np.atleast_3d(pixels)
     return [pixels[..., ::-1] if pixel_format == "BGR" else pixels]
 
 

@@ -147,7 +147,7 @@ class Model:
 
 
 def _flattened(values: Sequence[Any], groups: Sequence[Group]) -> list[Any]:
-    tensors = []
+    tensors: list[Any] = []
     for value, group in zip(values, groups, strict=True):
         if group.kind == "none" and value is not None:
             raise InputError(f"input {group.name!r} must be None, as it was when compiling")

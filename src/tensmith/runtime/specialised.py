@@ -69,7 +69,7 @@ class SpecialisedModel(Model):
                 return model
 
     @property
-    def _host_steps(self) -> list[Step]:  # type: ignore[override]
+    def _host_steps(self) -> list[Step]:
         """Those of the builds so far."""
         with self._lock:
             return [step for model in self._builds.values() for step in model._host_steps]
@@ -93,7 +93,7 @@ class SpecialisedModel(Model):
             f"library; for that, compile it with {' and '.join(wanted)}"
         )
 
-    _plan = _lib = _params = property(_incomplete)  # type: ignore[assignment]
+    _plan = _lib = _params = property(_incomplete)
 
 
 def _shape_of(value: Any) -> Any:

@@ -136,7 +136,7 @@ class DynamicWorkspace(Workspace):
         shape, dtype = self._shape(tensor.shape), _stored_type(tensor)
         if 0 in shape:
             return _empty(shape, dtype)
-        address = self._buffers[buffer] + offset
+        address = (self._buffers[buffer] or 0) + offset
         if take:
             self._set_block(number, None, 0)
         return (

@@ -186,6 +186,8 @@ class _Realizer:
             stage.position(axis, "prefetch at")
             if axis is loop.axis:
                 at = tuple(symbolic.substitute(index, scope.axes) for index in element.indices)
+                inner = [s for s in symbolic.symbols_in(at) - scope.symbols if s.extent is not None]
+                at = tuple(symbolic.substitute(index, dict.fromkeys(inner, 0)) for index in at)
                 found.append(loops.Prefetch(element.buffer, at))
         for axis, tensor, offset in stage.prefetches:
             stage.position(axis, "prefetch at")

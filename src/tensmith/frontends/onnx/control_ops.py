@@ -126,7 +126,7 @@ def _scan(node: OnnxNode) -> list[Value]:
     inputs, lengths = node.all_inputs(start=1), node.optional(0)
 
     def member(row: Dim, _: list[Value]) -> list[Value]:
-        length = lengths and as_size(shapes.pick(lengths, 0, row), "length")
+        length = as_size(shapes.pick(lengths, 0, row), "length") if lengths else None
         return _scan_once(node, [shapes.pick(x, 0, row) for x in inputs], length)
 
     return control.loop(inputs[0].shape[0], [], member)

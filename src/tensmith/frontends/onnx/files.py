@@ -42,7 +42,7 @@ def read_test_value(path: PathLike, kind: str | None = None) -> tuple[str, Any]:
 
     def content(value: Any) -> Any:
         if isinstance(value, onnx.OptionalProto):
-            fields = [name for name in ("tensor_value", "sequence_value") if value.HasField(name)]  # type: ignore[arg-type]
+            fields = [name for name in ("tensor_value", "sequence_value") if value.HasField(name)]
             return content(getattr(value, fields[0])) if fields else None
         if isinstance(value, onnx.SequenceProto):
             return list(map(content, value.tensor_values))

@@ -1,6 +1,7 @@
 """ONNX's operators that resample images, and those for object detection."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from tensmith.core import dtypes
@@ -18,7 +19,7 @@ _COORDINATES = (
     *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"),
     *("tf_half_pixel_for_nn", "tf_crop_and_resize"),
 )
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Callable[[Value], Value]] = {
     "round_prefer_floor": lambda at: ceil(at - 0.5),
     "round_prefer_ceil": lambda at: floor(at + 0.5),
     "floor": floor,

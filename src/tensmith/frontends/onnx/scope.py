@@ -219,7 +219,7 @@ class Scope:
             return self.parent._item(name)
         stored = self._stored[name]
         is_dense = isinstance(stored, onnx.TensorProto)
-        array = tensor_array(stored, self.source) if is_dense else sparse_array(stored, self.source)  # type: ignore[arg-type]
+        array = tensor_array(stored, self.source) if is_dense else sparse_array(stored, self.source)
         try:
             value = self.items[name] = constant(array)
         except ModelError as error:
@@ -256,7 +256,8 @@ def _body(
             text = details.get_function_with_opset_version(version)
     except (RuntimeError, onnx.shape_inference.InferenceError, onnx.defs.SchemaError) as error:
         raise ModelError(str(error)) from None
-    if not (function := onnx.FunctionProto.FromString(text)).output:
+    function: onnx.FunctionProto = onnx.FunctionProto.FromString(text)
+    if not function.output:
         raise UnsupportedError("ONNX defines no function for it with these inputs and attributes")
     return function
 

@@ -171,7 +171,7 @@ def _walk(
                 lesser(greater(index + size, low), high) if backward else greater(index + size, low)
             )
         if isinstance(index, Value):
-            return clip(if_negative(index, index + size, index), low, high)
+            return clip(select(index < 0, index + size, index), low, high)
         return lesser(index, high)
 
     if backward:

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensmith import te
-from tensmith.core import symbolic
+from tensmith.core import dtypes, symbolic
+from tensmith.core.abi import ALIGNMENT
 from tensmith.core.dtypes import Array
 from tensmith.core.symbolic import Dim
 from tensmith.core.target import Target
@@ -24,7 +25,8 @@ from tensmith.kernels.cpu.loops import (
     vector_lanes,
 )
 from tensmith.ops import shapes
-from tensmith.te.expr import Axis
+from tensmith.te.algebra import ravel
+from tensmith.te.expr import Axis, Load, loads
 
 _UNROLLED_STEPS = 4
 # Each row may need an address register of its own.
@@ -165,5 +167,23 @@ def schedule_tiles(
     work = symbolic.product(out.shape) * depth // 8
     task = share_among_threads(stage, [*batch, row_blocks, column_blocks], work)
     s[sums].compute_at(stage, tiles)
-    accumulate_in_registers(s[sums], *op.axis[-2:])
+    steps = accumulate_in_registers(s[sums], *op.axis[-2:])
+    if blocking.panels == 1 and isinstance(depth, int) and column_blocks.extent != 1:
+        _prefetch_next_panel(s[sums], steps, tile, blocking)
     return task
+
+
+def _prefetch_next_panel(stage: te.Stage, steps: Axis, tile: Tile, blocking: Blocking) -> None:
+    """Each tile fetches its share, so weights arrive from memory while this panel is multiplied."""
+    op = stage.require_compute("prefetch")
+    (*_, row, column), count = op.axis, blocking.rows // tile.rows
+    share = -(-tile.lanes // count)
+    if share * _UNROLLED_STEPS * dtypes.itemsize(op.body.dtype) > ALIGNMENT:
+        return  # with so few tiles, the processor's own prefetching does as well
+    (weights,) = [x for x in loads(op.body) if column.symbol in symbolic.symbols_in(x.indices)]
+    sizes = [axis.extent for axis in op.reduce_axis]
+    depth, position = symbolic.product(sizes), ravel([a.value for a in op.reduce_axis], sizes)
+    first = {axis.symbol: 0 for axis in op.reduce_axis}
+    *panel, _ = (symbolic.substitute(index, first) for index in weights.indices)
+    ahead = depth * tile.lanes + (row.value % blocking.rows // tile.rows * depth + position) * share
+    stage.prefetch(Load(weights.buffer, (*panel, ahead)), steps)
