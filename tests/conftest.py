@@ -12,3 +12,13 @@ def _private_settings(tmp_path_factory):
         patch.setenv("TENSMITH_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("TENSMITH_NUM_THREADS", "2")
         yield
+
+
+@pytest.fixture(autouse=True)
+def _no_plain_schedules(monkeypatch):
+    """A fast schedule that cannot be lowered must fail its test, not fall back and pass."""
+
+    def refuse(result):
+        raise AssertionError("a kernel fell back to the plain schedule")
+
+    monkeypatch.setattr("tensmith.kernels.lowering.plain_schedule", refuse)

@@ -14,10 +14,19 @@ import onnxruntime
 LEVELS = range(5)
 
 
+def ints(*values):
+    return np.array(values, "int64")
+
+
+def floats(*values):
+    return np.array(values, "float32")
+
+
 class Net:
     """``net.Relu(x)`` adds a node and returns its output's name. Arrays become initializers."""
 
-    def __init__(self, seed=0, opset=20):
+    def __init__(self, seed=0, opset=20, prefix=""):
+        self.prefix = prefix
         self.random, self.opset = np.random.default_rng(seed), opset
         self.nodes, self.stored, self.declared, self.feed = [], [], [], {}
 
@@ -25,7 +34,7 @@ class Net:
         return np.asarray(self.random.standard_normal(shape) * scale, "float32")
 
     def input(self, *shape, name=None, value=None, declared=None):
-        name = name or f"x{len(self.feed)}"
+        name = name or f"{self.prefix}x{len(self.feed)}"
         value = self.feed[name] = self.noise(*shape) if value is None else np.asarray(value)
         kind = helper.np_dtype_to_tensor_dtype(value.dtype)
         self.declared.append(helper.make_tensor_value_info(name, kind, declared or value.shape))
@@ -33,7 +42,7 @@ class Net:
 
     def constant(self, value, name=None):
         self.stored.append(
-            numpy_helper.from_array(np.asarray(value), name or f"w{len(self.stored)}")
+            numpy_helper.from_array(np.asarray(value), name or f"{self.prefix}w{len(self.stored)}")
         )
         return self.stored[-1].name
 
@@ -43,8 +52,8 @@ class Net:
 
         def add(*operands, outputs=1, name=None, **attributes):
             inputs = [x if isinstance(x, str) else self.constant(x) for x in operands]
-            names = [f"t{len(self.nodes)}.{i}" for i in range(outputs)]
-            name = name or f"{op_type.lower()}{len(self.nodes)}"
+            names = [f"{self.prefix}t{len(self.nodes)}.{i}" for i in range(outputs)]
+            name = name or f"{self.prefix}{op_type.lower()}{len(self.nodes)}"
             self.nodes.append(helper.make_node(op_type, inputs, names, name, **attributes))
             return names[0] if outputs == 1 else names
 
@@ -60,11 +69,24 @@ class Net:
         statistics = [self.noise(channels) for _ in range(3)]
         return self.BatchNormalization(x, *statistics, np.abs(self.noise(channels)) + 0.5)
 
-    def model(self, *outputs):
+    def subgraph(self, build, *parameters):
+        """``build(inner, *names)`` gives the outputs. Parameters are types; int64 and bool are scalar."""
+        inner = Net(len(self.nodes), self.opset, f"{self.prefix}{self.random.integers(1 << 30)}/")
+        names = [f"{inner.prefix}p{position}" for position in range(len(parameters))]
+        kinds = [helper.np_dtype_to_tensor_dtype(np.dtype(dtype)) for dtype in parameters]
+        inner.declared = [
+            helper.make_tensor_value_info(name, kind, () if dtype in ("int64", "bool") else None)
+            for name, kind, dtype in zip(names, kinds, parameters, strict=True)
+        ]
+        return inner.graph(*[inner.Identity(name) for name in build(inner, *names)])
+
+    def graph(self, *outputs):
         results = [helper.make_empty_tensor_value_info(name) for name in outputs]
-        graph = helper.make_graph(self.nodes, "test", self.declared, results, self.stored)
+        return helper.make_graph(self.nodes, "test", self.declared, results, self.stored)
+
+    def model(self, *outputs):
         opsets = [helper.make_opsetid("", self.opset)]
-        return helper.make_model(graph, opset_imports=opsets, ir_version=10)
+        return helper.make_model(self.graph(*outputs), opset_imports=opsets, ir_version=10)
 
     def check(self, *outputs, levels=LEVELS, target="llvm", tolerance=2e-5):
         """Compare with ONNX Runtime at each level, and return the last compiled model."""
@@ -105,6 +127,7 @@ def assert_all_close(outputs, expected, tolerance=2e-5, note=""):
     for got, wanted in zip(outputs, map(np.asarray, expected), strict=True):
         assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype), note
         if wanted.dtype.kind == "f":
+            got, wanted = got.astype("float64"), wanted.astype("float64")
             slack = tolerance * np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
             np.testing.assert_allclose(got, wanted, rtol=0, atol=slack, err_msg=note)
         else:
@@ -119,3 +142,43 @@ def write_test_folder(folder, model, feed, outputs, number=0):
         onnx.save_tensor(numpy_helper.from_array(value, name), data / f"input_{i}.pb")
     for i, value in enumerate(outputs):
         onnx.save_tensor(numpy_helper.from_array(value), data / f"output_{i}.pb")
+
+
+def small_encoder(width=24, heads=2):
+    """A transformer layer as older exporters spell it, for up to 64 tokens of 50 kinds."""
+    net, ids = Net(opset=13), np.zeros((1, 1), "int64")
+    ids, mask = (
+        net.input(value=ids, name=name, declared=["batch", "length"]) for name in ("ids", "mask")
+    )
+    batch, length = (
+        net.Unsqueeze(net.Gather(net.Shape(ids), np.int64(a)), ints(0)) for a in (0, 1)
+    )
+
+    def dense(x):
+        return net.Add(net.MatMul(x, net.noise(width, width, scale=0.2)), net.noise(width))
+
+    def split_heads(x, *order):
+        shape = net.Concat(batch, length, ints(heads, -1), axis=0)
+        return net.Transpose(net.Reshape(dense(x), shape), perm=order)
+
+    def norm(x):
+        centred = net.Sub(x, net.ReduceMean(x, axes=[-1]))
+        variance = net.ReduceMean(net.Pow(centred, np.float32(2)), axes=[-1])
+        standard = net.Div(centred, net.Sqrt(net.Add(variance, np.float32(1e-5))))
+        return net.Add(net.Mul(standard, net.noise(width)), net.noise(width))
+
+    places = net.Slice(net.noise(1, 64, width), ints(0), length, ints(1))
+    x = norm(net.Add(net.Gather(net.noise(50, width), ids, name="embed"), places, name="place"))
+    penalty = net.Mul(
+        net.Sub(np.float32(1), net.Cast(net.Unsqueeze(mask, ints(1, 2)), to=1)), np.float32(-1e4)
+    )
+    scores = net.Div(
+        net.MatMul(split_heads(x, 0, 2, 1, 3), split_heads(x, 0, 2, 3, 1)), np.float32(3.5)
+    )
+    mixed = net.MatMul(net.Softmax(net.Add(scores, penalty)), split_heads(x, 0, 2, 1, 3))
+    merged = net.Reshape(
+        net.Transpose(mixed, perm=[0, 2, 1, 3]), net.Concat(batch, length, ints(width), axis=0)
+    )
+    x = dense(norm(net.Add(dense(merged), x)))
+    curve = net.Add(net.Erf(net.Div(x, np.float32(2**0.5))), np.float32(1))
+    return net.model(net.Mul(net.Mul(x, curve), np.float32(0.5)))

@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -207,3 +208,45 @@ def test_it_works_as_a_process_with_no_toolchain_on_the_path(expected, tmp_path)
         1,
         "Error: cannot read missing.tar: No such file or directory\n",
     )
+
+
+def test_inspect(expected):
+    report = json.loads(tensmith_says("inspect", "model.onnx", "--json"))
+    assert report["inputs"] == [{"name": "data", "shape": [1, 3, 21, 18], "dtype": "float32"}]
+    assert (report["outputs"][0]["shape"], report["operators"]["Conv"]) == ([1, 10], 4)
+    assert report["flops"] == 2 * (21 * 18 * 24 * 27 + 11 * 9 * 24 * (9 + 24 + 19 * 9) + 430)
+    assert f"FLOPs: {report['flops']:,}" in tensmith_says("inspect", "model.onnx")
+    assert "FLOPs: 3,628,146,688" in tensmith_says("inspect", "zoo:resnet-18")
+
+
+def test_inspect_tells_what_cannot_run_natively(tmp_path):
+    def report(build):
+        net = Net()
+        onnx.save(net.model(build(net, net.input(2, 4, declared=["n", 4]))), tmp_path / "m.onnx")
+        return tensmith_says("inspect", tmp_path / "m.onnx")
+
+    assert "FLOPs: n * 24" in report(lambda net, x: net.MatMul(x, net.noise(4, 3)))
+    assert "Unsupported: Frobnicate" in report(lambda net, x: net.Frobnicate(x))
+    assert "Runs on the host: 'text'" in report(lambda net, x: net.Cast(x, to=8, name="text"))
+    assert "Compiled at each call, for: 'x0'" in report(lambda net, x: net.Squeeze(x))
+    assert "Cannot be compiled: node 'bad'" in report(
+        lambda net, x: net.Add(x, net.noise(3), name="bad")
+    )
+
+
+def test_a_package_keeps_its_sizes_open(open_model):
+    assert "any input size" in tensmith_says("compile", "open.onnx", "-o", "m.tar")
+    assert "[1, 2]" in tensmith_says("run", "m.tar")
+    np.savez("in.npz", **{"gpu_0/data:0": np.ones((7, 2), "float32")})
+    assert "[7, 2]" in tensmith_says("run", "m.tar", "-i", "in.npz")
+
+
+def test_input_values_fix_an_axis(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    net = Net()
+    onnx.save(net.model(net.Unsqueeze(net.input(3), net.input(value=[1], name="axes"))), "m.onnx")
+    np.savez("axes.npz", axes=[1])
+    assert "(--input-values) for 'axes'" in tensmith_says("compile", "m.onnx", status=1)
+    assert "[3, 1]" in tensmith_says("run", "m.onnx", "-i", "axes.npz")
+    tensmith_says("compile", "m.onnx", "--input-values", "axes.npz")
+    assert "[3, 1]" in tensmith_says("run", "module.tar")

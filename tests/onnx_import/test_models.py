@@ -101,7 +101,6 @@ def test_one_given_shape_fixes_a_shared_size(open_batch):
 @pytest.mark.parametrize(
     ("shapes", "complaint"),
     [
-        (None, r"'x' has the open shape \[batch, 4\].*--input-shapes \"x:\[1, 4\]\""),
         ({"xx": (3, 4)}, "given for 'xx' \\(did you mean 'x'"),
         ({"x": (3,)}, "'x' has 2 axes"),
         ({"x": (-1, 4)}, "list of fixed sizes"),
@@ -118,13 +117,13 @@ def test_bad_shapes(open_batch, shapes, complaint):
 
 def test_all_unsupported_operators_are_listed_at_once():
     net = Net()
-    y = net.Relu(net.Frobnicate(net.Frobnicate(net.StringSplit(net.input(2), name="cut"))))
+    y = net.Relu(net.Frobnicate(net.Frobnicate(net.Zigzag(net.input(2), name="cut"))))
     net.nodes[-1].domain = "com.example"
     with pytest.raises(TensmithError) as caught:
         tensmith.compile(net.model(y))
     assert str(caught.value).splitlines()[1:] == [
         "  Frobnicate (node 'frobnicate1', 'frobnicate2')",
-        "  StringSplit (node 'cut')",
+        "  Zigzag (node 'cut')",
         "  com.example.Relu (node 'relu3')",
     ]
 
@@ -140,9 +139,6 @@ BAD_GRAPHS = {
     ),
     r"'n' \(MaxPool\): .*'kernel_shape' is missing": lambda net, x: net.MaxPool(x, name="n"),
     r"'n' \(Reshape\): cannot reshape": lambda net, x: net.Reshape(x, np.array([7, -1]), name="n"),
-    r"'n' \(Reshape\): its shape 'x1' must be a constant": lambda net, x: net.Reshape(
-        x, net.input(value=[48]), name="n"
-    ),
     r"'n' \(Concat\) is malformed": lambda net, x: net.Concat(x, x, axis="one", name="n"),
     r"'n' \(Div\): an integer is divided by zero": lambda net, x: net.Div(
         np.array(1), np.array(0), name="n"

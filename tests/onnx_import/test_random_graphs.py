@@ -5,15 +5,11 @@ import random
 
 import numpy as np
 import pytest
-from onnx_models import Net, assert_all_close, onnxruntime_outputs
+from onnx_models import Net, assert_all_close, ints, onnxruntime_outputs
 
 import tensmith
 
 SEEDS = range(int(os.environ.get("TENSMITH_TEST_SEEDS", "40")))
-
-
-def ints(*values):
-    return np.array(values, "int64")
 
 
 class Grower:
@@ -30,6 +26,8 @@ class Grower:
         layers = [self.conv, self.conv, self.conv, self.pool, self.activation, self.activation]
         layers += [self.norm, self.affine, self.affine, self.join, self.join, self.concat]
         layers += [self.pad, self.reduce, self.cut, self.shuffle, self.turn, self.dense]
+        layers += [self.normalise, self.attend, self.pick, self.choose, self.scan, self.enlarge]
+        layers += [self.by_shape, self.project, self.branch]
         names = list(self.shapes)
         x = self.rng.choice(names[-2:] if self.rng.random() < 0.8 else names)
         if (y := self.rng.choice(layers)(x, self.shapes[x])) is not None:
@@ -123,19 +121,111 @@ class Grower:
         return self.net.Transpose(x, perm=self.rng.choice(orders))
 
     def dense(self, x, shape):
-        columns = self.rng.randint(1, 20)
+        return self.dense_to(x, shape, self.rng.randint(1, 20))
+
+    def normalise(self, x, shape):
+        net, axes = self.net, ints(*self.rng.sample(range(len(shape)), self.rng.randint(1, 2)))
+        centred = net.Sub(x, net.ReduceMean(x, axes))
+        spread = net.Add(net.ReduceMean(net.Mul(centred, centred), axes), np.float32(0.1))
+        kinds = [
+            lambda: net.Div(centred, net.Sqrt(spread)),
+            lambda: net.LogSoftmax(x, axis=int(axes[0])),
+            lambda: net.LayerNormalization(x, net.noise(shape[-1]), epsilon=0.1),
+        ]
+        return self.rng.choice(kinds)()
+
+    def attend(self, x, shape):
+        net, (*batch, rows, depth) = (
+            self.net,
+            self.rng.sample(range(len(shape) - 1), len(shape) - 1) + [len(shape) - 1],
+        )
+        query = net.Transpose(net.Tanh(x), perm=[*batch, rows, depth])
+        key = net.Mul(net.Transpose(net.Tanh(x), perm=[*batch, depth, rows]), np.float32(0.3))
+        mixed = net.MatMul(net.Softmax(net.MatMul(query, key)), query)
+        return net.Transpose(mixed, perm=np.argsort([*batch, rows, depth]).tolist())
+
+    def pick(self, x, shape):
+        axis = self.rng.randrange(len(shape))
+        if self.rng.random() < 0.4:
+            return self.net.TopK(x, ints(self.rng.randint(1, shape[axis])), axis=axis, outputs=2)[0]
+        indices = self.net.random.integers(-shape[axis], shape[axis], self.rng.randint(1, 5))
+        return self.net.Gather(
+            x, self.net.input(value=indices) if self.rng.random() < 0.5 else indices, axis=axis
+        )
+
+    def choose(self, x, shape):
+        mask = self.net.random.random([self.rng.choice([1, size]) for size in shape]) < 0.5
+        return self.net.Where(self.net.input(value=mask), x, self.net.Neg(x))
+
+    def scan(self, x, shape):
+        flags = {name: self.rng.randint(0, 1) for name in ("exclusive", "reverse")}
+        return self.net.CumSum(self.net.Tanh(x), np.int64(self.rng.randrange(len(shape))), **flags)
+
+    def enlarge(self, x, shape):
+        if np.prod(shape) > 2000:
+            return None
+        rank = len(shape) - 2
+        if self.rng.random() < 0.5:
+            scales = np.float32([1, 1, *self.rng.choices([1, 2, 1.5], k=rank)])
+            return self.net.Resize(x, "", scales, mode="linear" if rank == 2 else "nearest")
+        sizes, strides = self.rng.choices([1, 2, 3, 4], k=rank), self.rng.choices([1, 2], k=rank)
+        weight = self.net.noise(shape[1], self.rng.randint(1, 9), *sizes, scale=shape[1] ** -0.5)
+        return self.net.ConvTranspose(x, weight, strides=strides)
+
+    def by_shape(self, x, shape):
+        net = self.net
+        sizes = net.Shape(x)
+        last = net.Gather(sizes, ints(-1))
+        rows = net.Reshape(x, net.Concat(ints(-1), last, axis=0))
+        steps = net.Cast(net.Range(np.int64(0), net.Squeeze(last), np.int64(1)), to=1)
+        return net.Reshape(net.Add(rows, net.Sin(steps)), sizes)
+
+    def project(self, x, shape):
+        net, widths = self.net, self.rng.choices([1, 3, 8], k=3)
+        products = [net.Add(self.dense_to(x, shape, n), net.noise(n)) for n in widths]
+        return net.Concat(*map(net.Tanh, products), axis=-1)
+
+    def dense_to(self, x, shape, columns):
         return self.net.MatMul(x, self.net.noise(shape[-1], columns, scale=shape[-1] ** -0.5))
 
+    def branch(self, x, shape):
+        net = self.net
+        if self.rng.random() < 0.5:
+            then = net.subgraph(lambda inner: [inner.Concat(x, inner.Neg(x), axis=-1)])
+            otherwise = net.subgraph(lambda inner: [inner.Sigmoid(x)])
+            return net.If(
+                net.input(value=self.rng.random() < 0.5), then_branch=then, else_branch=otherwise
+            )
+        body = net.subgraph(
+            lambda inner, _, go, y: [go, inner.Tanh(inner.Add(x, y))], "int64", "bool", "float32"
+        )
+        return net.Loop(net.input(value=self.rng.randint(0, 3)), "", x, body=body)
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_random_network(seed):
+
+def grown(seed):
     grower = Grower(seed)
     for _ in range(12):
         grower.grow()
     names = list(grower.shapes)
-    outputs = dict.fromkeys([*names[-2:], grower.rng.choice(names)])
-    grower.net.check(*outputs, levels=[3, seed % 3], tolerance=1e-4)
+    return grower, dict.fromkeys([*names[-2:], grower.rng.choice(names)])
 
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_random_network_with_open_sizes(seed):
+    grower, outputs = grown(1_000_000 + seed)
+    for info in grower.net.declared:
+        for axis, size in enumerate(info.type.tensor_type.shape.dim):
+            if grower.rng.random() < (0.7 if info.name == "x0" else 0.1):
+                size.dim_param = f"{info.name}_{axis}"
+    grower.net.check(*outputs, levels=[[3, 3, 4, 1, 0][seed % 5]], tolerance=1e-4)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_random_network(seed):
+    grower, outputs = grown(seed)
+    grower.net.check(*outputs, levels=[3 + seed % 2, seed % 3], tolerance=1e-4)
+    if any(node.op_type in ("If", "Loop") for node in grower.net.nodes):
+        return  # NumPy rules cover no control flow
     model = grower.net.model(*outputs)
     by_numpy = tensmith.from_onnx(model).evaluate(*grower.net.feed.values())
     assert_all_close(by_numpy, onnxruntime_outputs(model, grower.net.feed), 1e-4)

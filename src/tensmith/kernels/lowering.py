@@ -1,7 +1,10 @@
 """Lowers one fused group to a scheduled function."""
 
+from collections.abc import Mapping
+
 from tensmith import te
-from tensmith.core import dtypes
+from tensmith.core import dtypes, symbolic
+from tensmith.core.errors import ScheduleError
 from tensmith.core.symbolic import Shape
 from tensmith.core.target import Target
 from tensmith.graph import Graph, Value
@@ -10,7 +13,7 @@ from tensmith.kernels.template import Template
 from tensmith.ops.base import Primitive, Procedure
 from tensmith.ops.movement import reshaped
 from tensmith.te import loops
-from tensmith.te.expr import Buffer, Reduce
+from tensmith.te.expr import Reduce
 from tensmith.te.lower import Window, lower_kernel
 from tensmith.te.tensor import ComputeOp
 
@@ -37,6 +40,23 @@ def lower_group(body: Graph, name: str, target: Target, window: Window | None) -
         assert isinstance(node.op, Primitive), node
         tensors[node.outputs[0]] = node.op.lower(*map(tensor_of, node.inputs))
     result = tensors[body.outputs[0]]
+    try:
+        return _lowered(*_scheduled(body, tensors, target, window), inputs, name, window)
+    except ScheduleError:
+        if not symbolic.symbols_in(tuple(tensor.shape for tensor in tensors.values())):
+            raise
+        return _lowered(*plain_schedule(result), inputs, name, window)
+
+
+def plain_schedule(result: te.Tensor) -> tuple[te.Schedule, te.Tensor]:
+    """Slow but always legal: for symbolic sizes that defeat the index algebra."""
+    return _inlined(result, result.shape)
+
+
+def _scheduled(
+    body: Graph, tensors: Mapping[Value, te.Tensor], target: Target, window: Window | None
+) -> tuple[te.Schedule, te.Tensor]:
+    result = tensors[body.outputs[0]]
     template = next((node.op for node in body.nodes if isinstance(node.op, Template)), None)
     if template:
         s, out = _inlined(result, template.iteration_shape(result.shape))
@@ -47,8 +67,13 @@ def lower_group(body: Graph, name: str, target: Target, window: Window | None) -
     else:
         s, out = _inlined(result, generic.iteration_shape(*_inlined(result, result.shape), window))
         generic.schedule(s, out, target)
-    windows: dict[Buffer, Window] = {out: window} if window else {}
-    return lower_kernel(s, [*inputs, out], name, windows)
+    return s, out
+
+
+def _lowered(
+    s: te.Schedule, out: te.Tensor, inputs: list[te.Tensor], name: str, window: Window | None
+) -> loops.Function:
+    return lower_kernel(s, [*inputs, out], name, {out: window} if window else {})
 
 
 def _inlined(result: te.Tensor, shape: Shape) -> tuple[te.Schedule, te.Tensor]:

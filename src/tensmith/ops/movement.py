@@ -1,7 +1,6 @@
 """Primitives that move elements without changing them."""
 
 import dataclasses
-import itertools
 from dataclasses import dataclass
 from typing import Literal
 
@@ -25,21 +24,15 @@ from tensmith.ops.base import (
 )
 from tensmith.ops.elementwise import agreed_size
 from tensmith.ops.sizes import Move
-from tensmith.te.algebra import ravel, unravel
+from tensmith.te.algebra import reindex
 from tensmith.te.expr import Axis, Expr, ExprLike, Index
 
 PadMode = Literal["constant", "edge", "reflect", "wrap"]
 
 
 def reshaped(tensor: te.Tensor, shape: Shape, name: str = "reshape") -> te.Tensor:
-    alike = itertools.takewhile(
-        lambda pair: pair[0] == pair[1], zip(shape, tensor.shape, strict=False)
-    )
-    kept = len(list(alike))  # leading axes that need no arithmetic
-
     def element(*index: Axis) -> Expr:
-        position = ravel([axis.value for axis in index[kept:]], shape[kept:])
-        return tensor[(*index[:kept], *unravel(position, tensor.shape[kept:]))]
+        return tensor[reindex([axis.value for axis in index], shape, tensor.shape)]
 
     return te.compute(shape, element, name)
 

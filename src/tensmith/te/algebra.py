@@ -4,7 +4,9 @@ Bounds and proofs are conservative. A bound may be loose or missing, and "not pr
 mean false.
 """
 
+import itertools
 import math
+import operator
 from collections.abc import Sequence, Set
 
 from tensmith.core.symbolic import (
@@ -50,6 +52,22 @@ def unravel(position: Dim, shape: Sequence[Dim]) -> tuple[Dim, ...]:
             indices.append(position % size)
             position //= size
     return tuple(reversed(indices))
+
+
+def reindex(indices: Sequence[Dim], shape: Sequence[Dim], other: Sequence[Dim]) -> tuple[Dim, ...]:
+    """The same element's indices in another shape of the same size.
+
+    Runs of axes that match are taken apart, which spares divisions that symbols would hide.
+    """
+    ours, theirs = (
+        {size: count for count, size in enumerate(itertools.accumulate(each[:-1], operator.mul), 1)}
+        for each in (shape, other)
+    )
+    cuts = [(ours[size], theirs[size]) for size in ours if size in theirs and size != 0]
+    result: list[Dim] = []
+    for (a, c), (b, d) in itertools.pairwise([(0, 0), *cuts, (len(shape), len(other))]):
+        result += unravel(ravel(indices[a:b], shape[a:b]), other[c:d])
+    return tuple(result)
 
 
 def recombine(dim: Dim) -> Dim:

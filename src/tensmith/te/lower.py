@@ -9,7 +9,7 @@ from tensmith.core.errors import ScheduleError
 from tensmith.core.options import PassContext
 from tensmith.core.symbolic import Dim, Shape, Symbol
 from tensmith.te import checks, loops
-from tensmith.te.algebra import ravel, recombine, unravel
+from tensmith.te.algebra import ravel, recombine, reindex
 from tensmith.te.borders import partition_loops
 from tensmith.te.expr import Buffer
 from tensmith.te.realize import realize
@@ -31,7 +31,7 @@ class Window:
     def position(self, indices: Sequence[Dim], view: Shape) -> Dim:
         """Where an element lies in `whole`, given its indices in the box reshaped to `view`."""
         axes = [Symbol("axis", size) for size in view]
-        inside = unravel(ravel(axes, view), self.shape)
+        inside = reindex(axes, view, self.shape)
         position = ravel([a + b for a, b in zip(inside, self.corner, strict=True)], self.whole)
         return recombine(symbolic.substitute(position, dict(zip(axes, indices, strict=True))))
 

@@ -167,7 +167,8 @@ def _non_zero(node: OnnxNode) -> Value:
     places = sorting.true_places(
         ~equal(x, constant("")) if x.dtype == "string" else cast(x, "bool")
     )
-    rows = [places // symbolic.product(x.shape[a + 1 :]) % size for a, size in enumerate(x.shape)]
+    sizes = [size or 1 for size in x.shape]
+    rows = [places // symbolic.product(sizes[a + 1 :]) % size for a, size in enumerate(sizes)]
     return shapes.stack(rows) if rows else shapes.full((0, *places.shape), 0, "int64")
 
 

@@ -33,7 +33,9 @@ class Window:
         pads = list(sliding.pads) if mode == "NOTSET" else [(0, 0)] * rank
         for axis, size in enumerate(x.shape[2:] if mode.startswith("SAME") else ()):
             reach = (window[axis] - 1) * sliding.dilations[axis] + 1
-            total = symbolic.maximum(reach - 1 - (size - 1) % sliding.strides[axis], 0)
+            stride = sliding.strides[axis]
+            total = (symbolic.ceil_div(size, stride) - 1) * stride + reach - size
+            total = total if reach >= stride else symbolic.maximum(total, 0)
             before = total // 2 if mode == "SAME_UPPER" else total - total // 2
             if isinstance(total, int) and isinstance(before, int):
                 pads[axis] = before, total - before

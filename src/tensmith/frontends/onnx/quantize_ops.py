@@ -1,12 +1,14 @@
 """ONNX's quantisation operators."""
 
+import math
+
 from tensmith.core import dtypes
 from tensmith.frontends.onnx.layer_ops import convolve
 from tensmith.frontends.onnx.node import OnnxNode, converts
 from tensmith.graph import Value
-from tensmith.ops import shapes
+from tensmith.ops import packed_blocks, shapes
 from tensmith.ops.arithmetic import equal, matmul, maximum, minimum, reduce, select
-from tensmith.ops.base import normal_axis
+from tensmith.ops.base import normal_axis, require
 from tensmith.ops.casts import cast, rounded_to
 from tensmith.ops.quantization import centred, quantize
 
@@ -36,6 +38,23 @@ def _dequantize(node: OnnxNode) -> Value:
     scale = _spread(node, 1) or node[1]
     product = centred(node[0], _spread(node, 2), "float32") * cast(scale, "float32")
     return cast(product, node.dtype("output_dtype", scale.dtype))
+
+
+@converts("DequantizePacked")
+def _dequantize_packed(node: OnnxNode) -> Value:
+    x, shape = node[0], node.attribute("shape")
+    require(
+        node.attribute("format") and x.dtype == "uint8",
+        f"it needs a format and bytes, not {x.type}",
+    )
+    name = node.choice("format", *[f"gguf:{name}" for name in packed_blocks.FORMATS])
+    elements, size, decode = packed_blocks.FORMATS[name.removeprefix("gguf:")]
+    require(shape[-1] % elements == 0, f"rows of {shape[-1]} are not whole blocks of {elements}")
+    blocks = shapes.reshape(x, (math.prod(shape) // elements, size))
+    return cast(
+        shapes.reshape(decode(packed_blocks.Reader(blocks)), shape),
+        node.dtype("output_dtype", "float32"),
+    )
 
 
 @converts("DynamicQuantizeLinear")

@@ -34,6 +34,13 @@ def _random(node: OnnxNode) -> Value:
     )
 
 
+@converts("Bernoulli", any_type=True)
+def _bernoulli(node: OnnxNode) -> Value:
+    """The function body in ONNX's schema gives 1 with the opposite probability to its text."""
+    hit = random.uniform(node[0].shape, _seed(node)) < cast(node[0], "float64")
+    return cast(hit, node.dtype("dtype", node[0].dtype))
+
+
 @converts("Multinomial")
 def _multinomial(node: OnnxNode) -> Value:
     """The largest score under Gumbel noise falls on each class with that class's probability."""
