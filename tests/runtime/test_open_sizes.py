@@ -171,6 +171,11 @@ BAD_SIZES = {
     ),
     "out of range": (lambda net, x: net.Gather(x, np.int64(3), axis=1, name="n"), (1, 3, 1)),
     "cannot pick 4": (lambda net, x: net.TopK(x, ints(4), outputs=2, name="n")[0], (1, 1, 3)),
+    "cannot split": (lambda net, x: net.Split(x, ints(1, 2), outputs=2, name="n")[0], (4, 1, 1)),
+    "do not match scores": (
+        lambda net, x: net.NonMaxSuppression(x, net.noise(1, 1, 6), ints(3), name="n"),
+        (2, 3, 4),
+    ),
     "empty axis": (lambda net, x: net.ArgMax(x, name="n"), (0, 1, 1)),
 }
 

@@ -80,6 +80,11 @@ def test_files_of_every_released_version_open(version):
         np.arange(7, dtype="f") ** 2, out := np.empty(3, "f")
     )
     assert out.tolist() == [4, 12, 20]
+    # Open sizes, a loop, a branch, a size that the data decides, and a host operator.
+    x, words = np.float32([[1, -2], [0, 3], [5, 0]]), np.array(["a", "b"], object)
+    doubled, places, joined = tensmith.load(folder / "dynamic.tar")(x, np.int64(3), words)
+    assert_all_close([doubled, places], [x * 8, np.array(np.nonzero(x))])
+    assert joined.tolist() == ["aa", "bb"]
 
 
 def test_a_package_cut_short_is_refused(package):

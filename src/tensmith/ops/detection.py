@@ -10,6 +10,7 @@ from tensmith.graph.requirements import require_equal
 from tensmith.ops import shapes
 from tensmith.ops.arithmetic import maximum, minimum
 from tensmith.ops.base import Procedure, require, require_one_dtype
+from tensmith.ops.checked import checked
 from tensmith.ops.indexing import GatherAt
 from tensmith.ops.sorting import top_k, true_places
 from tensmith.te.expr import Expr
@@ -68,8 +69,8 @@ def non_max_suppression(
     complaint = f"boxes of {boxes.type} do not match scores of {scores.type}"
     require(boxes.rank == scores.rank == 3, complaint)
     batch, classes, count = scores.shape
-    for own, size in zip(boxes.shape, (batch, count, 4), strict=True):
-        require_equal(own, size, complaint)
+    pairs = zip(boxes.shape, (batch, count, 4), strict=True)
+    boxes = checked(boxes, lambda: [require_equal(own, size, complaint) for own, size in pairs])
     one, other = shapes.split(shapes.reshape(boxes, (batch, 1, count, 4)), 3, [2, 2])
     ends = (
         [one - other / 2, one + other / 2]

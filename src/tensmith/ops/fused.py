@@ -21,6 +21,10 @@ class Fused(Op):
         )
         return [value.type for value in self.body.outputs]
 
+    @property
+    def foldable(self) -> bool:
+        return all(node.op.foldable for node in self.body.nodes)
+
     def evaluate(self, *inputs: Array) -> Sequence[Array]:
         return self.body.evaluate(*inputs)
 

@@ -1,5 +1,6 @@
 """Shape operators as front ends see them. One that changes nothing makes no node."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,6 +10,7 @@ from tensmith.core.symbolic import Dim, Shape
 from tensmith.graph import Value, constant
 from tensmith.graph.requirements import require_equal
 from tensmith.ops.base import normal_axes, normal_axis, permute, require
+from tensmith.ops.checked import checked
 from tensmith.ops.elementwise import broadcast_shape
 from tensmith.ops.indexing import Gather
 from tensmith.ops.movement import Broadcast, Concat, Iota, Pad, PadMode, Reshape, Slice, Transpose
@@ -159,7 +161,7 @@ def split(x: Value, axis: int, lengths: Sequence[Dim]) -> list[Value]:
     complaint = f"cannot split an axis of {x.shape[axis]} into parts of {list(lengths)}"
     total = symbolic.weighted_sum((length, 1) for length in lengths)
     require(all(symbolic.highest(length) >= 0 for length in lengths), complaint)
-    require_equal(total, x.shape[axis], complaint)
+    x = checked(x, functools.partial(require_equal, total, x.shape[axis], complaint))
     x = reshape(x, [total if a == axis % x.rank else size for a, size in enumerate(x.shape)])
     starts: Iterable[Dim] = itertools.accumulate([0, *lengths])
     return [cut(x, axis, start, length) for start, length in zip(starts, lengths, strict=False)]

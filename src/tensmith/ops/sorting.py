@@ -15,6 +15,7 @@ from tensmith.ops import shapes
 from tensmith.ops.arithmetic import equal, is_nan, reduce, select
 from tensmith.ops.base import Procedure, normal_axis, require_plain
 from tensmith.ops.casts import cast
+from tensmith.ops.checked import checked
 from tensmith.ops.indexing import GatherAt, ScatterAt, TruePlaces
 from tensmith.ops.movement import static
 from tensmith.ops.numbers import as_size
@@ -127,7 +128,7 @@ def top_k(x: Value, count: Dim, axis: int, largest: bool) -> tuple[Value, Value]
 def arg_extreme(kind: str, x: Value, axis: int, last: bool = False) -> Value:
     """Where the ``max`` or ``min`` is, or else a NaN. The axis stays, with size 1."""
     size = x.shape[axis := normal_axis(axis, x.rank)]
-    require_at_least(size, 1, f"an empty axis has no {kind}")
+    x = checked(x, lambda: require_at_least(size, 1, f"an empty axis has no {kind}"))
     found = equal(x, reduce(kind, x, [axis])) | is_nan(x)
     places = select(found, shapes.iota(size, axis, x.rank), 0 if last else size)
     return reduce("max" if last else "min", places, [axis])
