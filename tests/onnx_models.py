@@ -70,7 +70,7 @@ class Net:
         return self.BatchNormalization(x, *statistics, np.abs(self.noise(channels)) + 0.5)
 
     def subgraph(self, build, *parameters):
-        """``build(inner, *names)`` gives the outputs. Parameters are types; int64 and bool are scalar."""
+        """``build(inner, *names)`` gives the outputs. int64 and bool parameters are scalars."""
         inner = Net(len(self.nodes), self.opset, f"{self.prefix}{self.random.integers(1 << 30)}/")
         names = [f"{inner.prefix}p{position}" for position in range(len(parameters))]
         kinds = [helper.np_dtype_to_tensor_dtype(np.dtype(dtype)) for dtype in parameters]

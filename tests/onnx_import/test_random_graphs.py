@@ -135,10 +135,8 @@ class Grower:
         return self.rng.choice(kinds)()
 
     def attend(self, x, shape):
-        net, (*batch, rows, depth) = (
-            self.net,
-            self.rng.sample(range(len(shape) - 1), len(shape) - 1) + [len(shape) - 1],
-        )
+        net, depth = self.net, len(shape) - 1
+        *batch, rows = self.rng.sample(range(depth), depth)
         query = net.Transpose(net.Tanh(x), perm=[*batch, rows, depth])
         key = net.Mul(net.Transpose(net.Tanh(x), perm=[*batch, depth, rows]), np.float32(0.3))
         mixed = net.MatMul(net.Softmax(net.MatMul(query, key)), query)

@@ -1,5 +1,6 @@
 """Object detection: pooling regions of an image, and suppressing boxes that overlap."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -69,8 +70,8 @@ def non_max_suppression(
     complaint = f"boxes of {boxes.type} do not match scores of {scores.type}"
     require(boxes.rank == scores.rank == 3, complaint)
     batch, classes, count = scores.shape
-    pairs = zip(boxes.shape, (batch, count, 4), strict=True)
-    boxes = checked(boxes, lambda: [require_equal(own, size, complaint) for own, size in pairs])
+    for own, size in zip(boxes.shape, (batch, count, 4), strict=True):
+        boxes = checked(boxes, functools.partial(require_equal, own, size, complaint))
     one, other = shapes.split(shapes.reshape(boxes, (batch, 1, count, 4)), 3, [2, 2])
     ends = (
         [one - other / 2, one + other / 2]
