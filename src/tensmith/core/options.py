@@ -26,11 +26,11 @@ PASS_LEVELS = {
     "CanonicalizeOps": 3,
     "CanonicalizeCast": 3,
     "ConvertLayout": 3,
+    "Winograd": 3,
     "CombineParallelConv2D": 4,
     "CombineParallelDense": 4,
     "CombineParallelBatchMatmul": 4,
-    "FastMath": MAX_OPT_LEVEL + 1,
-    "Winograd": MAX_OPT_LEVEL + 1,  # only on request
+    "FastMath": MAX_OPT_LEVEL + 1,  # only on request
 }
 _CONFIG_DEFAULTS: dict[str, Any] = {
     "relay.FuseOps.max_depth": MAX_FUSED_OPERATORS,

@@ -11,18 +11,20 @@ from typing import Any, TypeAlias
 import llvmlite.binding as llvm
 
 from tensmith.core import cpus
+from tensmith.core.cores import MAX_THREADS, available_cores
 from tensmith.core.errors import OptionError, listing, suggestion
 
-_OPTIONS = ("mcpu", "mtriple", "mattr")
+_OPTIONS = ("mcpu", "mtriple", "mattr", "num-cores")
 # Classic options that change nothing here, accepted so that old target strings still parse.
-_IGNORED_OPTIONS = ("keys", "device", "model", "tag", "num-cores", "opt-level")
+_IGNORED_OPTIONS = ("keys", "device", "model", "tag", "opt-level")
 _ALWAYS_PRESENT = ("sse", "sse2", "fp-armv8", "v8a")
 _USUAL_L1_BYTES, _USUAL_L2_BYTES = 32 << 10, 512 << 10
+_USUAL_CORES = 4
 
 
 @dataclass(frozen=True)
 class Target:
-    """A processor. `cpu` only tunes the code; `features` alone decide which instructions appear."""
+    """A processor. `features` alone decide which instructions appear; the rest tune the code."""
 
     triple: str
     cpu: str
@@ -31,6 +33,7 @@ class Target:
     vector_registers: int
     l1_bytes: int
     l2_bytes: int
+    cores: int
 
     @staticmethod
     def parse(target: TargetLike) -> Target:
@@ -55,6 +58,7 @@ class Target:
             vector_registers=32 if features & {"avx512f", "neon"} else 16,
             l1_bytes=(native and cpus.host_cache_bytes(1)) or _USUAL_L1_BYTES,
             l2_bytes=(native and cpus.host_cache_bytes(2)) or _USUAL_L2_BYTES,
+            cores=_core_count(options, available_cores() if native else _USUAL_CORES),
         )
 
     @property
@@ -113,6 +117,13 @@ def _read_options(target: str | Mapping[str, Any]) -> dict[str, str]:
             raise OptionError(f"target option {key!r} is given twice")
         options[key] = value
     return options
+
+
+def _core_count(options: Mapping[str, str], default: int) -> int:
+    text = options.get("num-cores", str(default))
+    if not re.fullmatch("[0-9]{1,4}", text) or not 0 < int(text) <= MAX_THREADS:
+        raise OptionError(f"num-cores must be from 1 to {MAX_THREADS}, not {text!r}")
+    return int(text)
 
 
 def _named_features(cpu: str, architecture: str) -> tuple[str, ...]:

@@ -1,7 +1,8 @@
 """A template: one algorithm for an operator, with the parameters chosen for it."""
 
+import dataclasses
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 from tensmith import te
 from tensmith.core.dtypes import Array
@@ -20,6 +21,16 @@ class Template(Primitive, Generic[Plain]):
     plain: Plain
     weight_shape: Shape
     fusion = Fusion.WINDOW
+
+    @property
+    def knobs(self) -> dict[str, Any]:
+        """What was chosen, as a tuning log stores it."""
+        chosen = {
+            field.name: list(value) if isinstance(value := getattr(self, field.name), tuple) else value
+            for field in dataclasses.fields(self)
+            if field.name not in ("plain", "weight_shape") and field.default is dataclasses.MISSING
+        }
+        return {"template": self.name, **chosen}
 
     def pack(self, weight: Value) -> Value:
         raise NotImplementedError
@@ -48,6 +59,9 @@ class Template(Primitive, Generic[Plain]):
 
     def evaluate(self, *inputs: Array) -> Array:
         return self.plain.results([inputs[0], self.unpack(inputs[1])])[0]
+
+
+Candidate: TypeAlias = tuple[float, Template[Any]]  # with its estimated cycles
 
 
 def stage_tensor(s: te.Schedule, name: str) -> te.Tensor:

@@ -13,17 +13,17 @@ from typing import Any, TypeGuard
 
 from tensmith.core import symbolic
 from tensmith.core.target import Target, TargetLike
-from tensmith.graph import Graph, Node, Op, TensorType, Value, constant, origin
+from tensmith.graph import Graph, Node, Op, Value, constant, origin
 from tensmith.graph.graph import constant_value
 from tensmith.kernels.cpu.matmul import TiledMatmul, depth_block
-from tensmith.kernels.cpu.selection import has_templates, select_template
+from tensmith.kernels.cpu.selection import Workload, has_templates, select_template
 from tensmith.kernels.template import Template
 from tensmith.ops import arithmetic, shapes
 from tensmith.ops.movement import Transpose
 from tensmith.ops.products import Conv, MatMul
 from tensmith.passes.base import Pass
 
-Chooser = Callable[[Op, TensorType, TensorType, Target], Template[Any] | None]
+Chooser = Callable[[Workload, Target], Template[Any] | None]
 
 
 class AlterOpLayout(Pass[Graph]):
@@ -43,7 +43,7 @@ def use_templates(
     def multiply(op: Conv | MatMul, data: Value, weight: Value, is_constant: bool) -> Value:
         template = None
         if has_templates(op, data.type, weight.type, is_constant):
-            template = choose(op, data.type, weight.type, target)
+            template = choose(Workload(op, data.type, weight.type, is_constant), target)
         if template is None:
             return op(data, weight)
         if (weight, template) not in packed:

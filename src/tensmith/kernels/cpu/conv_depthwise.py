@@ -4,6 +4,7 @@ A tile is a run of pixels along the last image axis. Nothing is copied for paddi
 the image are skipped, and the first and last tiles of a row are compiled apart.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tensmith import te
@@ -15,12 +16,12 @@ from tensmith.kernels.cpu.conv_geometry import Geometry
 from tensmith.kernels.cpu.conv_tiled import pack_filters, unpack_filters
 from tensmith.kernels.cpu.loops import even_step, share_among_threads, vector_lanes
 from tensmith.kernels.cpu.tiles import Tile
-from tensmith.kernels.template import Template, stage_tensor
+from tensmith.kernels.template import Candidate, Template, stage_tensor
 from tensmith.ops.movement import inside
 from tensmith.ops.products import Conv
 from tensmith.te.expr import Axis, Expr
 
-_MAX_PIXELS = 8
+_PIXELS = (8, 14, 4)
 _MAX_UNROLLED_TAPS = 11
 
 
@@ -36,11 +37,12 @@ class DepthwiseConv(Template[Conv]):
         return narrow and channels_last and geometry.depth <= 2 * geometry.filters
 
     @staticmethod
-    def chosen(geometry: Geometry, target: Target) -> "DepthwiseConv":
-        tile = Tile(
-            even_step(geometry.result[-1], _MAX_PIXELS), vector_lanes(target, geometry.dtype)
-        )
-        return DepthwiseConv(geometry.conv, geometry.weight_shape, tile)
+    def candidates(geometry: Geometry, target: Target) -> Iterator[Candidate]:
+        """There is no estimate, only an order."""
+        lanes = vector_lanes(target, geometry.dtype)
+        runs = dict.fromkeys(even_step(geometry.result[-1], most) for most in _PIXELS)
+        for rank, pixels in enumerate(runs):
+            yield rank, DepthwiseConv(geometry.conv, geometry.weight_shape, Tile(pixels, lanes))
 
     def pack(self, weight: Value) -> Value:
         return pack_filters(weight, 1, self.tile.lanes)

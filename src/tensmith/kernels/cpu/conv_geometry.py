@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tensmith import te
 from tensmith.core import dtypes, symbolic
 from tensmith.core.symbolic import Dim, Shape
 from tensmith.graph import TensorType
-from tensmith.ops.movement import inside, static
+from tensmith.kernels.cpu.loops import guessed
+from tensmith.ops.movement import static
 from tensmith.ops.products import Conv, arranged, parts
-from tensmith.te.expr import Axis, Expr, ExprLike
+from tensmith.te.expr import Axis, Expr, Index
+
+_TYPICAL_SIDE = 224
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,13 @@ class Geometry:
         return not symbolic.symbols_in(self.image)
 
     @property
+    def typical(self) -> "Geometry":
+        """Fixed sizes to plan for."""
+        image = tuple(guessed(size, _TYPICAL_SIDE) for size in self.image)
+        result = tuple(guessed(size, _TYPICAL_SIDE) for size in self.result)
+        return replace(self, batch=guessed(self.batch, 1), image=image, result=result)
+
+    @property
     def pixels(self) -> Dim:
         return symbolic.product(self.result)
 
@@ -73,27 +83,25 @@ class Geometry:
     def tap_axes(self) -> list[Axis]:
         return [te.reduce_axis((0, size), f"k{axis}") for axis, size in enumerate(self.window)]
 
-    def read_padded(self, data: te.Tensor, batch: Expr, channel: Expr, places: list[Expr]) -> Expr:
-        """An element of the input, or zero outside it. `places` count from the unpadded corner."""
-        pixel = data[arranged(batch, channel, places, self.conv.data_channels_last)]
-        return te.if_then_else(inside(places, self.image), pixel, 0)
-
     def padded(self, data: te.Tensor, channels_last: bool) -> te.Tensor:
         def element(*index: Axis) -> Expr:
             batch, channel, position = parts(index, channels_last)
-            pads = zip(position, self.conv.sliding.pads, strict=True)
-            places = [i - before for i, (before, _) in pads]
-            pixel = data[arranged(batch, channel, places, self.conv.data_channels_last)]
-            return te.if_then_else(self.conv.sliding.within(places, self.image), pixel, 0)
+            return self.read(data, batch.value, channel.value, [i.value for i in position])
 
         channels: Dim = self.conv.groups * self.depth
         return te.compute(
             arranged(self.batch, channels, self.padded_image, channels_last), element, "padded"
         )
 
-    def padded_places(self, position: Sequence[ExprLike], taps: list[Axis]) -> list[Expr]:
+    def read(self, data: te.Tensor, batch: Dim, channel: Dim, places: Sequence[Dim]) -> Expr:
+        """An element of the input, or zero. `places` count from the corner of the padding."""
+        pads = zip(places, self.conv.sliding.pads, strict=True)
+        inner: list[Expr] = [Index(place - before) for place, (before, _) in pads]
+        pixel = data[arranged(Index(batch), Index(channel), inner, self.conv.data_channels_last)]
+        return te.if_then_else(self.conv.sliding.within(inner, self.image), pixel, 0)
+
+    def places(self, position: Sequence[Dim], taps: Sequence[Dim]) -> list[Dim]:
+        """Where a tap of a result's window lies, counted from the corner of the padding."""
         sliding = self.conv.sliding
-        return [
-            i + before
-            for i, (before, _) in zip(sliding.places(position, taps), sliding.pads, strict=True)
-        ]
+        moves = zip(position, taps, sliding.strides, sliding.dilations, strict=True)
+        return [i * stride + tap * dilation for i, tap, stride, dilation in moves]

@@ -4,7 +4,9 @@ A padded image is treated as one long row, in which every tap is a fixed offset.
 that straddle two rows are computed and thrown away, so vectors stay full on small images too.
 """
 
+import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tensmith import te
@@ -17,7 +19,7 @@ from tensmith.kernels.cpu.conv_geometry import Geometry
 from tensmith.kernels.cpu.conv_tiled import pack_filters, unpack_filters
 from tensmith.kernels.cpu.loops import even_step, largest_divisor, share_among_threads, vector_lanes
 from tensmith.kernels.cpu.tiles import Tile
-from tensmith.kernels.template import Template, stage_tensor
+from tensmith.kernels.template import Candidate, Template, stage_tensor
 from tensmith.ops.movement import reshaped, static
 from tensmith.ops.products import Conv
 from tensmith.te.algebra import ravel
@@ -43,17 +45,15 @@ class PlanarConv(Template[Conv]):
         return channels_first and narrow and geometry.is_fixed and max(conv.sliding.strides) == 1
 
     @staticmethod
-    def chosen(geometry: Geometry, target: Target) -> "PlanarConv":
-        rows = largest_divisor(geometry.filters, 4)
-        vectors = min((target.vector_registers - 1) // (rows + (rows > 1)), _MAX_VECTORS)
-        tile = Tile(rows, vectors * vector_lanes(target, geometry.dtype))
-        line_bytes = (
-            math.prod(static(geometry.padded_image[1:]))
-            * geometry.itemsize
-            * (geometry.depth + rows)
-        )
-        lines = even_step(geometry.result[0], target.l2_bytes // 4 // line_bytes)
-        return PlanarConv(geometry.conv, geometry.weight_shape, tile, lines)
+    def candidates(geometry: Geometry, target: Target) -> Iterator[Candidate]:
+        """There is no estimate, only an order."""
+        heights = dict.fromkeys(largest_divisor(geometry.filters, most) for most in (4, 8, 2))
+        for rank, (share, rows) in enumerate(itertools.product((4, 32), heights)):
+            vectors = min((target.vector_registers - 1) // (rows + (rows > 1)), _MAX_VECTORS)
+            tile = Tile(rows, vectors * vector_lanes(target, geometry.dtype))
+            line = math.prod(static(geometry.padded_image[1:])) * (geometry.depth + rows)
+            lines = even_step(geometry.result[0], target.l2_bytes // share // (line * geometry.itemsize))
+            yield rank, PlanarConv(geometry.conv, geometry.weight_shape, tile, lines)
 
     def pack(self, weight: Value) -> Value:
         return pack_filters(weight, self.plain.groups, self.tile.rows)

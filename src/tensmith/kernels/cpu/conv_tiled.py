@@ -1,6 +1,7 @@
 """Direct convolution in register tiles: rows are output pixels, lanes are a group's filters."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,12 +9,13 @@ import numpy as np
 from tensmith import te
 from tensmith.core import symbolic
 from tensmith.core.dtypes import Array
-from tensmith.core.symbolic import Shape
+from tensmith.core.symbolic import Dim, Shape
 from tensmith.core.target import Target
 from tensmith.graph import Value
-from tensmith.kernels.cpu import generic, tiles
+from tensmith.kernels.cpu import costs, generic, tiles
 from tensmith.kernels.cpu.conv_geometry import Geometry
-from tensmith.kernels.template import Template, stage_tensor
+from tensmith.kernels.cpu.loops import vector_lanes
+from tensmith.kernels.template import Candidate, Template, stage_tensor
 from tensmith.ops import shapes
 from tensmith.ops.movement import reshaped, static
 from tensmith.ops.products import Conv, arranged, parts
@@ -22,6 +24,7 @@ from tensmith.te.expr import Axis, Expr
 
 # With this few channels, as in a network's first layer, the input is best read as it lies.
 _FEW_CHANNELS = 8
+_STAGED_BYTE = 0.06  # cycles
 
 
 def pack_filters(weight: Value, groups: int, lanes: int) -> Value:
@@ -40,8 +43,8 @@ def unpack_filters(packed: Array, shape: Shape) -> Array:
 
 @dataclass(frozen=True)
 class TiledConv(Template[Conv]):
-    """`staging` is where the input is first copied, to pad it or bring its channels last:
-    nowhere (``none``), in each ``task``, or once for the ``whole`` kernel.
+    """`staging` is where the input is first copied, to pad it or bring its channels last: nowhere
+    (``none``), once for the ``whole`` kernel, or window by window in each ``task``.
     """
 
     tile: tiles.Tile
@@ -49,18 +52,28 @@ class TiledConv(Template[Conv]):
     staging: str
 
     @staticmethod
-    def chosen(geometry: Geometry, target: Target) -> "TiledConv":
-        conv, filters = geometry.conv, geometry.filters
-        tile = tiles.best_tile(geometry.pixels, filters, geometry.dtype, target)
-        channel_bytes = geometry.depth * geometry.itemsize
-        # Neighbouring pixels share most of their windows.
-        row_bytes = channel_bytes * math.prod(map(min, conv.sliding.strides, geometry.window))
-        panel_bytes = channel_bytes * geometry.taps * tile.lanes
-        blocking = tiles.best_blocking(
-            tile, geometry.pixels, filters, row_bytes, panel_bytes, target
-        )
-        copies = geometry.is_padded or _reads_channels_last(geometry) != conv.data_channels_last
-        return TiledConv(conv, geometry.weight_shape, tile, blocking, "whole" if copies else "none")
+    def stagings(geometry: Geometry) -> tuple[str, ...]:
+        conv = geometry.conv
+        if not geometry.is_padded and _reads_channels_last(geometry) == conv.data_channels_last:
+            return ("none",)
+        by_task = conv.data_channels_last and geometry.depth >= _FEW_CHANNELS
+        return ("whole", "task") if by_task and geometry.is_fixed else ("whole",)
+
+    @staticmethod
+    def candidates(geometry: Geometry, target: Target) -> Iterator[Candidate]:
+        conv, usual = geometry.conv, geometry.typical
+        for staging in TiledConv.stagings(geometry):
+            product, before, per_row = _product(usual, staging), 0.0, 0.0
+            if staging == "whole":
+                (size,) = static((symbolic.product([usual.batch, *usual.padded_image]),))
+                copied = 2 * size * conv.groups * usual.depth * usual.itemsize
+                before = costs.LAUNCH + costs.shared_cycles(copied, target) / target.cores
+            elif staging == "task":
+                per_row = product.depth * usual.itemsize * _STAGED_BYTE
+            for tile in costs.good_tiles(product, target, open_rows=usual != geometry):
+                for blocking in costs.blockings(product, tile, target, wide=staging == "task"):
+                    cycles = before + costs.product_cycles(product, tile, blocking, target, per_row)
+                    yield cycles, TiledConv(conv, geometry.weight_shape, tile, blocking, staging)
 
     def pack(self, weight: Value) -> Value:
         return pack_filters(weight, self.plain.groups, self.tile.lanes)
@@ -69,30 +82,40 @@ class TiledConv(Template[Conv]):
         return unpack_filters(packed, self.weight_shape)
 
     def iteration_shape(self, result: Shape) -> Shape:
+        """With channels last, the batch is just more rows."""
         batch, channels, image = parts(result, self.plain.result_channels_last)
         pixels, groups = symbolic.product(image), self.plain.groups
         if self.plain.result_channels_last:
-            return batch, pixels, groups, channels // groups
+            return 1, batch * pixels, groups, channels // groups
         return batch, groups, channels // groups, pixels
 
     def lower(self, *inputs: te.Tensor) -> te.Tensor:
         data, packed = inputs
         geometry, lanes = Geometry.of(self.plain, data, self.weight_shape), self.tile.lanes
-        channels_last = _reads_channels_last(geometry)
-        source = geometry.padded(data, channels_last)
-        taps, c = geometry.tap_axes(), te.reduce_axis((0, geometry.depth), "c")
+        channels_last, groups = _reads_channels_last(geometry), self.plain.groups
+        source, shape = geometry.padded(data, channels_last), self.iteration_shape(geometry.result_shape)
+        batches, rows = shape[0], shape[1 if self.plain.result_channels_last else 3]
+        depths = (*geometry.window, geometry.depth)
 
-        def total(batch: Axis, group: Axis, pixel: Axis, column: Axis) -> Expr:
-            places = geometry.padded_places(unravel(pixel.value, geometry.result), taps)
-            element = source[arranged(batch, group * geometry.depth + c, places, channels_last)]
-            return te.sum(
-                element * packed[(group, column // lanes, *taps, c, column % lanes)], [*taps, c]
-            )
+        def window_element(*index: Axis) -> Expr:
+            batch, group, row, *taps, c = [axis.value for axis in index]
+            if self.plain.result_channels_last:
+                batch, *position = unravel(row, (geometry.batch, *geometry.result))
+            else:
+                position = list(unravel(row, geometry.result))
+            places = geometry.places(position, taps)
+            return source[arranged(batch, group * geometry.depth + c, places, channels_last)]
 
-        sums = te.compute(
-            (geometry.batch, self.plain.groups, geometry.pixels, geometry.filters), total, "sums"
+        windows = te.compute((batches, groups, rows, *depths), window_element, "windows")
+
+        def product(index: list[Dim], k: list[Dim]) -> Expr:
+            batch, group, row, column = index
+            weight = packed[(group, column // lanes, *k, column % lanes)]
+            return windows[(batch, group, row, *k)] * weight
+
+        sums = tiles.sum_products(
+            (batches, groups, rows, geometry.filters), depths, self.blocking.chunks, product
         )
-        shape = self.iteration_shape(geometry.result_shape)
         if self.plain.result_channels_last:
             result = te.compute(shape, lambda b, pixel, g, column: sums[b, g, pixel, column])
         else:
@@ -105,11 +128,32 @@ class TiledConv(Template[Conv]):
         else:
             batch, groups, columns, pixels = s[out].leaf_axes
         axes = [batch, groups, pixels, columns]
-        tiles.schedule_tiles(s, out, stage_tensor(s, "sums"), axes, self.tile, self.blocking)
-        if self.staging != "none":
+        task = tiles.schedule_tiles(s, out, axes, self.tile, self.blocking)
+        if self.staging == "whole":
             padded = s[stage_tensor(s, "padded")]
             padded.compute_root()
             generic.schedule_map(s, padded, target)
+        elif self.staging == "task":
+            windows = s[stage_tensor(s, "windows")]
+            windows.compute_at(s[out], task)
+            windows.vectorize(windows.split(windows.leaf_axes[-1], 4 * vector_lanes(target, out.dtype))[1])
+
+
+def _product(geometry: Geometry, staging: str) -> costs.Product:
+    conv, channel_bytes = geometry.conv, geometry.depth * geometry.itemsize
+    batch, pixels = static((geometry.batch, geometry.pixels))
+    count, rows = (1, batch * pixels) if conv.result_channels_last else (batch, pixels)
+    stride: int | None = None
+    if staging == "task":
+        row_bytes = stride = channel_bytes * geometry.taps
+    else:  # neighbouring pixels share most of their windows
+        row_bytes = channel_bytes * math.prod(map(min, conv.sliding.strides, geometry.window))
+        if geometry.result == geometry.padded_image and _reads_channels_last(geometry):
+            stride = channel_bytes * conv.groups
+    depths = (*geometry.window, geometry.depth)
+    return costs.Product(
+        count * conv.groups, rows, depths, geometry.filters, geometry.dtype, row_bytes, stride
+    )
 
 
 def _reads_channels_last(geometry: Geometry) -> bool:

@@ -42,6 +42,12 @@ def typical(size: Dim) -> int:
     return size if isinstance(size, int) else int(min(size.hi, _TYPICAL_SIZE))
 
 
+def guessed(size: Dim, each_symbol: int) -> int:
+    """A size if all its symbols had one value, which follows an image down through its strides."""
+    values = dict.fromkeys(symbolic.symbols_of(size), each_symbol)
+    return max(symbolic.constant_of(symbolic.substitute(size, values)), 1)
+
+
 def largest_divisor(count: Dim, limit: int) -> int:
     """The largest divisor of `count` up to `limit`; `limit` itself for a symbolic count."""
     if not isinstance(count, int):

@@ -1,5 +1,6 @@
 """The matrix product in register tiles, over a packed right operand. Any size may be symbolic."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,12 +8,12 @@ import numpy as np
 from tensmith import te
 from tensmith.core import dtypes, symbolic
 from tensmith.core.dtypes import Array
-from tensmith.core.symbolic import Shape
+from tensmith.core.symbolic import Dim, Shape
 from tensmith.core.target import Target
 from tensmith.graph import TensorType, Value
-from tensmith.kernels.cpu import tiles
-from tensmith.kernels.cpu.loops import largest_divisor, typical
-from tensmith.kernels.template import Template, stage_tensor
+from tensmith.kernels.cpu import costs, tiles
+from tensmith.kernels.cpu.loops import guessed, largest_divisor, typical
+from tensmith.kernels.template import Candidate, Template
 from tensmith.ops.base import Order, Primitive, inverse, permute
 from tensmith.ops.movement import Transpose, reshaped, static
 from tensmith.ops.products import MatMul, batch_index
@@ -61,15 +62,20 @@ class TiledMatmul(Template[MatMul]):
     result_order: Order = ()
 
     @staticmethod
-    def chosen(data: TensorType, weight: TensorType, target: Target) -> "TiledMatmul":
+    def candidates(data: TensorType, weight: TensorType, target: Target) -> Iterator[Candidate]:
         *batch, depth, columns = weight.shape
         rows = data.shape[-2] if batch else symbolic.product(data.shape[:-1])
-        tile = tiles.best_tile(rows, typical(columns), data.dtype, target)
+        count = guessed(symbolic.product(data.shape[:-2]), 1) if batch else 1
         row_bytes = typical(depth) * dtypes.itemsize(data.dtype)
-        blocking = tiles.best_blocking(
-            tile, rows, columns, row_bytes, row_bytes * tile.lanes, target
+        stride = row_bytes if isinstance(depth, int) else None
+        product = costs.Product(
+            count, typical(rows), (typical(depth),), typical(columns), data.dtype, row_bytes, stride
         )
-        return TiledMatmul(MatMul(), weight.shape, tile, blocking)
+        for tile in costs.good_tiles(product, target, open_rows=not isinstance(rows, int)):
+            for blocking in costs.blockings(product, tile, target, wide=False):
+                if tiles.chunk_shape((depth,), blocking.chunks):
+                    cycles = costs.product_cycles(product, tile, blocking, target)
+                    yield cycles, TiledMatmul(MatMul(), weight.shape, tile, blocking)
 
     @property
     def is_batched(self) -> bool:
@@ -106,25 +112,26 @@ class TiledMatmul(Template[MatMul]):
             TensorType(data.shape, data.dtype), TensorType(self.weight_shape, data.dtype)
         ).shape
         rows = reshaped(data, self.iteration_shape(data.shape))
-        k = te.reduce_axis((0, self.weight_shape[-2]), "k")
 
-        def element(*index: Axis) -> Expr:
+        def product(index: list[Dim], k: list[Dim]) -> Expr:
             *batch, row, column = index
             matrix = [0 if size == 1 else i for i, size in zip(batch, packed.shape, strict=False)]
-            weight = packed[(*matrix, column // lanes, k, column % lanes)]
-            return te.sum(rows[(*batch_index(rows, batch), row, k)] * weight, k)
+            weight = packed[(*matrix, column // lanes, *k, column % lanes)]
+            return rows[(*batch_index(rows, batch), row, *k)] * weight
 
-        result = reshaped(te.compute(self.iteration_shape(shape), element, "sums"), shape)
+        depths, chunks = self.weight_shape[-2:-1], self.blocking.chunks
+        sums = tiles.sum_products(self.iteration_shape(shape), depths, chunks, product)
+        result = reshaped(sums, shape)
         return Transpose(self.result_order).lower(result) if self.result_order else result
 
     def schedule(self, s: te.Schedule, out: te.Tensor, target: Target) -> None:
         axes, order = s[out].leaf_axes, self.result_order
         axes = list(permute(axes, inverse(order)) if order else axes)
-        tiles.schedule_tiles(s, out, stage_tensor(s, "sums"), axes, self.tile, self.blocking)
+        tiles.schedule_tiles(s, out, axes, self.tile, self.blocking)
 
 
 def depth_block(data: TensorType, weight: TensorType, target: Target) -> int | None:
-    """A step to cut the depth by, if it is so long that one panel would not stay in cache."""
+    """A step to cut the depth by, if it is so long that threads had better share it than the result."""
     depth, rows = weight.shape[0], symbolic.product(data.shape[:-1])
     if weight.rank > 2 or not isinstance(depth, int) or symbolic.highest(rows) <= _FEW_ROWS:
         return None

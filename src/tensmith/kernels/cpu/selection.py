@@ -1,24 +1,22 @@
 """Picks the template for a convolution or a matrix product."""
 
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from tensmith.core import dtypes, symbolic
 from tensmith.core.target import Target
 from tensmith.graph import Op, TensorType
+from tensmith.kernels.cpu import winograd_costs
 from tensmith.kernels.cpu.conv_depthwise import DepthwiseConv
 from tensmith.kernels.cpu.conv_geometry import Geometry
 from tensmith.kernels.cpu.conv_planar import PlanarConv
 from tensmith.kernels.cpu.conv_tiled import TiledConv
 from tensmith.kernels.cpu.matmul import TiledMatmul
 from tensmith.kernels.cpu.winograd import WinogradConv
-from tensmith.kernels.template import Template
-from tensmith.ops.movement import static
+from tensmith.kernels.template import Candidate, Template
 from tensmith.ops.products import Conv, MatMul
-
-# With fewer channels, the transforms cost more than the products save.
-_WINOGRAD_CHANNELS = 16
-# On smaller images, F(4,3)'s fourfold weights take longer to read than to multiply.
-_LARGE_PATCH_PIXELS = 12
 
 
 def has_templates(op: Op, data: TensorType, weight: TensorType, is_constant: bool = True) -> bool:
@@ -34,29 +32,44 @@ def has_templates(op: Op, data: TensorType, weight: TensorType, is_constant: boo
     return isinstance(op, MatMul) and (is_constant or rows != 1)
 
 
-def select_template(op: Op, data: TensorType, weight: TensorType, target: Target) -> Template[Any]:
+@dataclass(frozen=True)
+class Workload:
+    """A convolution or a matrix product. Winograd needs weights that are constant."""
+
+    op: Conv | MatMul
+    data: TensorType
+    weight: TensorType
+    is_constant: bool
+
+
+def candidates(workload: Workload, target: Target, winograd: bool) -> Iterator[Candidate]:
+    op, data, weight = workload.op, workload.data, workload.weight
     if not isinstance(op, Conv):
-        return TiledMatmul.chosen(data, weight, target)
+        yield from TiledMatmul.candidates(data, weight, target)
+        return
     geometry = Geometry.of(op, data, weight.shape)
     if PlanarConv.suits(geometry):
-        return PlanarConv.chosen(geometry, target)
-    if DepthwiseConv.suits(geometry, target):
-        return DepthwiseConv.chosen(geometry, target)
-    return TiledConv.chosen(geometry, target)
+        yield from PlanarConv.candidates(geometry, target)
+    elif DepthwiseConv.suits(geometry, target):
+        yield from DepthwiseConv.candidates(geometry, target)
+    else:
+        yield from TiledConv.candidates(geometry, target)
+        if winograd and workload.is_constant:
+            yield from winograd_costs.candidates(geometry, target)
 
 
-def select_winograd(
-    op: Op, data: TensorType, weight: TensorType, target: Target
-) -> WinogradConv | None:
-    if not isinstance(op, Conv):
-        return None
-    geometry = Geometry.of(op, data, weight.shape)
-    wide = min(geometry.depth, geometry.filters) >= _WINOGRAD_CHANNELS
-    if not wide or not WinogradConv.suits(geometry):
-        return None
-    return WinogradConv.chosen(
-        geometry, 4 if min(static(geometry.result)) >= _LARGE_PATCH_PIXELS else 2, target
-    )
+@functools.lru_cache(maxsize=1024)
+def default_template(workload: Workload, target: Target, winograd: bool) -> Template[Any]:
+    return min(candidates(workload, target, winograd), key=lambda each: each[0])[1]
+
+
+def select_template(workload: Workload, target: Target) -> Template[Any]:
+    return default_template(workload, target, False)
+
+
+def select_winograd(workload: Workload, target: Target) -> Template[Any] | None:
+    best = default_template(workload, target, True) if isinstance(workload.op, Conv) else None
+    return best if isinstance(best, WinogradConv) else None
 
 
 def prefers_channels_first(conv: Conv, data: TensorType, weight: TensorType) -> bool:

@@ -5,8 +5,8 @@ weight panel and multiplies it by one broadcast scalar per row. Weights are pack
 panel, so that the tile reads them as a single stream.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,31 +14,18 @@ from tensmith import te
 from tensmith.core import dtypes, symbolic
 from tensmith.core.abi import ALIGNMENT
 from tensmith.core.dtypes import Array
-from tensmith.core.symbolic import Dim
-from tensmith.core.target import Target
+from tensmith.core.symbolic import Dim, Shape
 from tensmith.graph import Value
-from tensmith.kernels.cpu.loops import (
-    even_step,
-    largest_divisor,
-    share_among_threads,
-    typical,
-    vector_lanes,
-)
+from tensmith.kernels.cpu.loops import largest_divisor, share_among_threads
+from tensmith.kernels.template import stage_tensor
 from tensmith.ops import shapes
-from tensmith.te.algebra import ravel
-from tensmith.te.expr import Axis, Load, loads
+from tensmith.te.algebra import ravel, unravel
+from tensmith.te.expr import Axis, Expr, Load, loads
 
 _UNROLLED_STEPS = 4
-# Each row may need an address register of its own.
-_MAX_ROWS = 8
-_MAX_VECTORS = 8
-# Two multiply-adds and two loads a cycle, four cycles of latency: most cores since 2013.
-_PER_CYCLE, _LATENCY = 2, 4
-_LEAST_TASKS = 16
 
 
-@dataclass(frozen=True)
-class Tile:
+class Tile(NamedTuple):
     rows: int
     lanes: int
 
@@ -46,66 +33,18 @@ class Tile:
         return f"{self.rows}x{self.lanes}"
 
 
-@dataclass(frozen=True)
-class Blocking:
-    """One task: `rows` rows against `panels` panels, one panel at a time."""
+class Blocking(NamedTuple):
+    """One task: `rows` rows against `panels` panels, one panel at a time.
+
+    A long reduction is cut into `chunks`, so that a chunk of both operands stays in cache.
+    """
 
     rows: int
     panels: int
+    chunks: int = 1
 
     def __repr__(self) -> str:
-        return f"{self.rows}x{self.panels}"
-
-
-def candidate_tiles(target: Target, dtype: str) -> Iterator[Tile]:
-    spare = 1 if target.has_fused_multiply_add else 3  # the broadcast, and bare products
-    for vectors in range(1, _MAX_VECTORS + 1):
-        for rows in range(1, _MAX_ROWS + 1):
-            held = vectors if rows > 1 else 1
-            if rows * vectors + held + spare <= target.vector_registers:
-                yield Tile(rows, vectors * vector_lanes(target, dtype))
-
-
-def tile_cycles(tile: Tile, rows: Dim, columns: int, lanes: int) -> float:
-    """Estimated cycles for one reduction step over a whole ``rows x columns`` result."""
-
-    def pieces(total: int, step: int) -> list[tuple[int, int]]:
-        return [(total // step, step), (int(total % step > 0), total % step)]
-
-    def step_cycles(rows: int, vectors: int) -> float:
-        reads = rows + vectors
-        # Vectors come from the second-level cache, so they weigh more than broadcasts.
-        traffic = (rows + 2 * vectors) / 32
-        return max(rows * vectors / _PER_CYCLE, reads / _PER_CYCLE, _LATENCY) + traffic
-
-    return sum(
-        across * down * step_cycles(height, -(-width // lanes))
-        for down, height in pieces(typical(rows), tile.rows)
-        for across, width in pieces(columns, tile.lanes)
-    )
-
-
-def best_tile(rows: Dim, columns: int, dtype: str, target: Target) -> Tile:
-    lanes = vector_lanes(target, dtype)
-    return min(
-        candidate_tiles(target, dtype),
-        key=lambda t: (tile_cycles(t, rows, columns, lanes), t.lanes),
-    )
-
-
-def best_blocking(
-    tile: Tile, rows: Dim, columns: Dim, row_bytes: int, panel_bytes: int, target: Target
-) -> Blocking:
-    """Keep whichever operand is reused in the second-level cache, and stream the other."""
-    panels, tiles = -(-typical(columns) // tile.lanes), symbolic.ceil_div(rows, tile.rows)
-    typical_tiles = -(-typical(rows) // tile.rows)
-    budget = target.l2_bytes // 2
-    if panels * panel_bytes <= budget and typical_tiles >= _LEAST_TASKS:
-        in_first_level = target.l1_bytes // 2 // (row_bytes * tile.rows)
-        return Blocking(
-            tile.rows * max(min(in_first_level, typical_tiles // _LEAST_TASKS, 4), 1), panels
-        )
-    return Blocking(tile.rows * even_step(tiles, budget // (row_bytes * tile.rows)), 1)
+        return "x".join(map(str, self))
 
 
 def pack_panels(weight: Value, axis: int, lanes: int) -> Value:
@@ -126,10 +65,46 @@ def unpack_panels(packed: Array, axis: int, size: int) -> Array:
     return cut.reshape(*cut.shape[:axis], -1, *cut.shape[axis + 2 :]).take(range(size), axis)
 
 
-def accumulate_in_registers(stage: te.Stage, row: Axis, column: Axis) -> Axis:
-    """Make `stage`, computed a tile at a time, the register tile. Returns its innermost loop."""
-    others = [a for a in stage.leaf_axes if not a.reduces and a is not row and a is not column]
-    *outer, depth = [axis for axis in stage.leaf_axes if axis.reduces]
+def chunk_shape(depths: Shape, chunks: int) -> Shape | None:
+    """A chunk's share of each reduction axis, if equal chunks can each be contiguous."""
+    shape = list(depths)
+    for axis, depth in enumerate(depths):
+        if chunks == 1 or not isinstance(depth, int):
+            break
+        cut = min(depth, chunks)
+        if depth % cut or chunks % cut:
+            return None
+        shape[axis], chunks = depth // cut, chunks // cut
+    return tuple(shape) if chunks == 1 else None
+
+
+def sum_products(
+    shape: Shape, depths: Shape, chunks: int, product: Callable[[list[Dim], list[Dim]], Expr]
+) -> te.Tensor:
+    """The sums of ``product(index, k)`` over `depths`, as `schedule_tiles` expects them."""
+    inner = chunk_shape(depths, chunks)
+    assert inner is not None
+    ks = [te.reduce_axis((0, size), f"k{axis}") for axis, size in enumerate(inner)]
+    counts = [1 if part == whole else whole // part for whole, part in zip(depths, inner, strict=True)]
+
+    def chunk_sum(chunk: Dim, *index: Axis) -> Expr:
+        starts = zip(unravel(chunk, counts), ks, strict=True)
+        places = [start * k.extent + k.value for start, k in starts]
+        return te.sum(product([axis.value for axis in index], places), ks)
+
+    if chunks == 1:
+        return te.compute(shape, lambda *index: chunk_sum(0, *index), "registers")
+    registers = te.compute(
+        (chunks, *shape), lambda *index: chunk_sum(index[0].value, *index[1:]), "registers"
+    )
+    chunk = te.reduce_axis((0, chunks), "chunk")
+    return te.compute(shape, lambda *index: te.sum(registers[(chunk, *index)], chunk), "sums")
+
+
+def accumulate_in_registers(stage: te.Stage) -> Axis:
+    """Make `stage`, which ends in rows and columns, the register tile. Returns its inner loop."""
+    op = stage.require_compute("tile")
+    (*others, row, column), (*outer, depth) = op.axis, op.reduce_axis
     unrolled = largest_divisor(depth.extent, _UNROLLED_STEPS)
     unrolled = unrolled if unrolled > 1 else _UNROLLED_STEPS
     # A symbolic remainder would multiply the code by the remainders of rows and columns.
@@ -141,49 +116,75 @@ def accumulate_in_registers(stage: te.Stage, row: Axis, column: Axis) -> Axis:
     return steps
 
 
+def cover_with_tiles(stage: te.Stage, rows: Axis, columns: Axis, tile: Tile) -> tuple[Axis, Axis]:
+    """Returns the loops over panels and, inside it, over the runs of rows."""
+    runs, row = stage.split(rows, tile.rows)
+    panels, lane = stage.split(columns, tile.lanes)
+    stage.reorder(panels, runs, row, lane)
+    stage.unroll(row)
+    stage.vectorize(lane)
+    return panels, runs
+
+
 def schedule_tiles(
-    s: te.Schedule,
-    out: te.Tensor,
-    sums: te.Tensor,
-    axes: Sequence[Axis],
-    tile: Tile,
-    blocking: Blocking,
+    s: te.Schedule, out: te.Tensor, axes: Sequence[Axis], tile: Tile, blocking: Blocking
 ) -> Axis:
-    """Cover `out` with tiles of `sums`, whose last two axes are rows and columns.
+    """Cover `out` with tiles of what `sum_products` gave.
 
     `axes` are those of `out`, ending in its rows and columns. Returns the loop over tasks.
     """
-    stage = s[out]
+    stage, registers = s[out], s[stage_tensor(s, "registers")]
     *batch, rows, columns = axes
     row_blocks, row_block = stage.split(rows, blocking.rows)
-    tiles, row = stage.split(row_block, tile.rows)
     column_blocks, column_block = stage.split(columns, blocking.panels * tile.lanes)
-    panels, lane = stage.split(column_block, tile.lanes)
-    stage.reorder(*batch, row_blocks, column_blocks, panels, tiles, row, lane)
-    stage.unroll(row)
-    stage.vectorize(lane)
-    op = s[sums].require_compute("tile")
+    stage.reorder(*batch, row_blocks, column_blocks, row_block, column_block)
+    _, runs = cover_with_tiles(stage, row_block, column_block, tile)
+    op = registers.require_compute("tile")
     depth = symbolic.product(axis.extent for axis in op.reduce_axis)
-    work = symbolic.product(out.shape) * depth // 8
+    work = symbolic.product(out.shape) * depth * blocking.chunks // 8
     task = share_among_threads(stage, [*batch, row_blocks, column_blocks], work)
-    s[sums].compute_at(stage, tiles)
-    steps = accumulate_in_registers(s[sums], *op.axis[-2:])
-    if blocking.panels == 1 and isinstance(depth, int) and column_blocks.extent != 1:
-        _prefetch_next_panel(s[sums], steps, tile, blocking)
+    if blocking.chunks == 1:
+        registers.compute_at(stage, runs)
+    else:
+        sums = s[stage_tensor(s, "sums")]
+        sums.compute_at(stage, task)
+        *_, rows, columns, chunk = sums.leaf_axes
+        sums.reorder(chunk, rows, columns)
+        registers.compute_at(sums, cover_with_tiles(sums, rows, columns, tile)[1])
+    steps = accumulate_in_registers(registers)
+    if isinstance(depth, int) and (column_blocks.extent != 1 or blocking.chunks > 1):
+        prefetch_weights(registers, steps, tile, blocking, _distance(op.axis, tile, blocking))
     return task
 
 
-def _prefetch_next_panel(stage: te.Stage, steps: Axis, tile: Tile, blocking: Blocking) -> None:
-    """Each tile fetches its share, so weights arrive from memory while this panel is multiplied."""
+def _distance(axes: Sequence[Axis], tile: Tile, blocking: Blocking) -> Dim:
+    """How many chunks ahead the one that is read next lies."""
+    if blocking.chunks == 1 or blocking.panels == 1:
+        return 1
+    order = (blocking.chunks, blocking.panels)
+    chunk, panel = axes[0].value, axes[-1].value // tile.lanes % blocking.panels
+    following = ravel([chunk, panel], order) + 1
+    blocks, (next_chunk, next_panel) = following // (order[0] * order[1]), unravel(
+        following % (order[0] * order[1]), order
+    )
+    return (blocks * blocking.panels + next_panel - panel) * blocking.chunks + next_chunk - chunk
+
+
+def prefetch_weights(
+    stage: te.Stage, steps: Axis, tile: Tile, blocking: Blocking, distance: Dim
+) -> None:
+    """Each tile fetches its share of the next chunk, which arrives while this one is multiplied."""
     op = stage.require_compute("prefetch")
-    (*_, row, column), count = op.axis, blocking.rows // tile.rows
-    share = -(-tile.lanes // count)
-    if share * _UNROLLED_STEPS * dtypes.itemsize(op.body.dtype) > ALIGNMENT:
-        return  # with so few tiles, the processor's own prefetching does as well
+    (*_, row, column), runs = op.axis, blocking.rows // tile.rows
+    if runs == 1:
+        return  # the processor's own prefetching does as well with a single stream
     (weights,) = [x for x in loads(op.body) if column.symbol in symbolic.symbols_in(x.indices)]
     sizes = [axis.extent for axis in op.reduce_axis]
     depth, position = symbolic.product(sizes), ravel([a.value for a in op.reduce_axis], sizes)
     first = {axis.symbol: 0 for axis in op.reduce_axis}
-    *panel, _ = (symbolic.substitute(index, first) for index in weights.indices)
-    ahead = depth * tile.lanes + (row.value % blocking.rows // tile.rows * depth + position) * share
-    stage.prefetch(Load(weights.buffer, (*panel, ahead)), steps)
+    *chunk, _ = (symbolic.substitute(index, first) for index in weights.indices)
+    share, run = -(-tile.lanes // runs), row.value % blocking.rows // tile.rows
+    ahead = distance * depth * tile.lanes + (run * depth + position) * share
+    unrolled = int(symbolic.highest(stage.leaf_axes[-3].extent))
+    for line in range(0, share * unrolled, ALIGNMENT // dtypes.itemsize(op.body.dtype)):
+        stage.prefetch(Load(weights.buffer, (*chunk, ahead + line)), steps)

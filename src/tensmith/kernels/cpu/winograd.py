@@ -1,11 +1,13 @@
-"""Blocked Winograd convolution, F(4,3) and F(2,3), for 3x3 windows at stride 1.
+"""Blocked Winograd convolution, along any of the image's axes.
 
 The image is cut into overlapping patches. Each is transformed, multiplied point by point with
-transformed weights, and transformed back into a square of results. The products are 36 (or 16)
-matrix products on the register tile, with 4 (or 2.25) times fewer multiplications than a direct
-convolution. The transformed patches and the sums of a block meet in per-thread scratch.
+transformed weights, and transformed back into a box of results. For F(4,3) along two axes, the
+products are 36 matrix products on the register tile, with a quarter of the multiplications of a
+direct convolution. Along an axis that is not transformed, the taps just make the products deeper.
 """
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -14,235 +16,196 @@ import numpy as np
 from tensmith import te
 from tensmith.core import symbolic
 from tensmith.core.dtypes import Array
-from tensmith.core.symbolic import Shape
+from tensmith.core.symbolic import Dim, Shape
 from tensmith.core.target import Target
 from tensmith.graph import Value, constant
 from tensmith.kernels.cpu import generic, tiles
 from tensmith.kernels.cpu.conv_geometry import Geometry
-from tensmith.kernels.cpu.loops import even_step, share_among_threads, vector_lanes
+from tensmith.kernels.cpu.loops import share_among_threads, vector_lanes
+from tensmith.kernels.cpu.winograd_forms import Form, forms
 from tensmith.kernels.template import Template, stage_tensor
 from tensmith.ops import arithmetic, shapes
-from tensmith.ops.movement import reshaped, static
-from tensmith.ops.products import Conv
-from tensmith.te.expr import Axis, Expr
-
-Transform = Callable[[Sequence[Expr]], list[Expr]]
-_LEAST_TASKS = 8
-
-
-def _spread_4(d: Sequence[Expr]) -> list[Expr]:
-    even_1, odd_1 = d[4] - d[2] * 4, d[3] - d[1] * 4
-    even_2, odd_2 = d[4] - d[2], d[3] - d[1]
-    first, last = (d[0] - d[2]) * 4 + even_2, (d[5] - d[3]) - odd_2 * 4
-    return [first, even_1 + odd_1, even_1 - odd_1, even_2 + odd_2 * 2, even_2 - odd_2 * 2, last]
-
-
-def _gather_4(m: Sequence[Expr]) -> list[Expr]:
-    even_1, odd_1, even_2, odd_2 = m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]
-    return [
-        m[0] + even_1 + even_2,
-        odd_1 + odd_2 * 2,
-        even_1 + even_2 * 4,
-        odd_1 + odd_2 * 8 + m[5],
-    ]
-
-
-def _spread_2(d: Sequence[Expr]) -> list[Expr]:
-    return [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[3] - d[1]]
-
-
-def _gather_2(m: Sequence[Expr]) -> list[Expr]:
-    return [m[0] + m[1] + m[2], m[1] - m[2] + m[3]]
-
-
-@dataclass(frozen=True)
-class _Form:
-    """Polynomials are evaluated at `points` and at infinity. `scales` spare the inputs a factor."""
-
-    points: tuple[int, ...]
-    scales: tuple[float, ...]
-    spread: Transform
-    gather: Transform
-
-    def weight_matrix(self) -> Array:
-        """From a 3x3 window, flattened, to a transformed patch, flattened."""
-        rows = [
-            [scale, scale * x, scale * x * x]
-            for x, scale in zip(self.points, self.scales, strict=True)
-        ]
-        along_one_axis = np.array([*rows, [0, 0, 1]])
-        return np.kron(along_one_axis, along_one_axis)
-
-
-_FORMS = {
-    4: _Form((0, 1, -1, 2, -2), (1 / 4, -1 / 6, -1 / 6, 1 / 24, 1 / 24), _spread_4, _gather_4),
-    2: _Form((0, 1, -1), (1, 1 / 2, 1 / 2), _spread_2, _gather_2),
-}
-
-
-def _pick(index: Expr, choices: list[Expr]) -> Expr:
-    """Once the loop over `index` is unrolled, only the chosen expression is left."""
-    result = choices[-1]
-    for position in reversed(range(len(choices) - 1)):
-        result = te.if_then_else(index == position, choices[position], result)
-    return result
+from tensmith.ops.base import inverse, permute
+from tensmith.ops.movement import inside, reshaped, static
+from tensmith.ops.products import Conv, arranged
+from tensmith.te.algebra import ravel, unravel
+from tensmith.te.expr import Axis, Expr, Index
 
 
 @dataclass(frozen=True)
 class WinogradConv(Template[Conv]):
-    """`side` is 4 or 2. The rows of `tile` and `blocking` are patches."""
+    """`sides` is the size of a box of results; an axis of side 1 is not transformed.
 
-    side: int
+    The rows of `tile` and `blocking` are patches. `staging` says whether they are transformed in
+    each ``task``, or once for the ``whole`` kernel.
+    """
+
+    sides: tuple[int, ...]
     tile: tiles.Tile
     blocking: tiles.Blocking
+    staging: str
 
-    @staticmethod
-    def suits(geometry: Geometry) -> bool:
-        sliding = geometry.conv.sliding
-        plain = geometry.window == (3, 3) and sliding.strides == sliding.dilations == (1, 1)
-        return (
-            plain
-            and geometry.is_fixed
-            and geometry.conv.result_channels_last
-            and geometry.dtype == "float32"
-        )
+    @property
+    def _forms(self) -> dict[int, Form]:
+        axes = zip(self.sides, static(self.weight_shape[2:]), self.plain.sliding.strides, strict=True)
+        return {a: forms(size, stride)[side] for a, (side, size, stride) in enumerate(axes) if side > 1}
 
-    @staticmethod
-    def chosen(geometry: Geometry, side: int, target: Target) -> "WinogradConv":
-        down, across = _patch_counts(geometry, side)
-        patches, points = down * across, (side + 2) ** 2
-        tile = tiles.best_tile(patches, geometry.filters, geometry.dtype, target)
-        runs, panels = -(-patches // tile.rows), -(-geometry.filters // tile.lanes)
-        run_bytes = points * tile.rows * geometry.depth * geometry.itemsize
-        fitting = target.l2_bytes // 4 // run_bytes
-        if fitting >= 2 and runs * geometry.conv.groups >= 2 * _LEAST_TASKS:
-            blocking = tiles.Blocking(tile.rows * 2, panels)
-        else:
-            blocking = tiles.Blocking(tile.rows * even_step(runs, 12), 1)
-        return WinogradConv(geometry.conv, geometry.weight_shape, side, tile, blocking)
+    @property
+    def _direct_window(self) -> tuple[int, ...]:
+        window = static(self.weight_shape[2:])
+        return tuple(size if side == 1 else 1 for size, side in zip(window, self.sides, strict=True))
+
+    @property
+    def _weight_order(self) -> tuple[int, ...]:
+        """Of ``[group, filter, channel, *window]``: transformed taps, the others, then channels."""
+        taps = sorted(range(len(self.sides)), key=lambda axis: self.sides[axis] == 1)
+        return (0, 1, *[3 + axis for axis in taps], 2)
+
+    def _weight_matrix(self) -> Array:
+        return functools.reduce(np.kron, [form.weight_matrix() for form in self._forms.values()])
 
     def pack(self, weight: Value) -> Value:
-        """``[group, panel, point, input channel, lane]``"""
-        matrix = constant(_FORMS[self.side].weight_matrix().T, weight.dtype)
-        points = arithmetic.matmul(shapes.reshape(weight, (-1, 9)), matrix)
-        grouped = shapes.reshape(points, (self.plain.groups, -1, weight.shape[1], matrix.shape[1]))
-        return tiles.pack_panels(shapes.transpose(grouped, (0, 1, 3, 2)), 1, self.tile.lanes)
+        """``[group, panel, point, direct tap and input channel, lane]``"""
+        grouped = shapes.reshape(weight, (self.plain.groups, -1, *weight.shape[1:]))
+        panels = tiles.pack_panels(shapes.transpose(grouped, self._weight_order), 1, self.tile.lanes)
+        matrix = self._weight_matrix()
+        taps = shapes.reshape(panels, (*panels.shape[:2], matrix.shape[1], -1))
+        points = arithmetic.matmul(constant(matrix, weight.dtype), taps)
+        return shapes.reshape(points, (*points.shape[:3], -1, self.tile.lanes))
 
     def unpack(self, packed: Array) -> Array:
-        shape = static(self.weight_shape)
-        points = tiles.unpack_panels(packed, 1, shape[0] // len(packed)).swapaxes(2, 3)
-        weight = points @ np.linalg.pinv(_FORMS[self.side].weight_matrix()).T
-        return np.asarray(weight, packed.dtype).reshape(shape)
+        filters, *rest = shape = static(self.weight_shape)
+        taps = np.linalg.pinv(self._weight_matrix()) @ packed.reshape(*packed.shape[:3], -1)
+        panels = taps.reshape(*packed.shape[:2], -1, self.tile.lanes)
+        grouped = tiles.unpack_panels(panels, 1, filters // len(packed))
+        ordered = grouped.reshape(permute((*grouped.shape[:2], *rest), self._weight_order))
+        return np.asarray(ordered.transpose(inverse(self._weight_order)), packed.dtype).reshape(shape)
 
     def iteration_shape(self, result: Shape) -> Shape:
         return (*result[:-1], self.plain.groups, result[-1] // self.plain.groups)
 
     def lower(self, *inputs: te.Tensor) -> te.Tensor:
+        """Between the input and the result, tensors are ``[group, *point, patch, ...]``."""
         data, packed = inputs
-        geometry = Geometry.of(self.plain, data, self.weight_shape)
-        form, side, span, lanes = _FORMS[self.side], self.side, self.side + 2, self.tile.lanes
-        down, across = _patch_counts(geometry, side)
-        (top, _), (left, _) = self.plain.sliding.pads
-        depth, filters = geometry.depth, geometry.filters
-        grouped, patches = (geometry.batch, self.plain.groups), down * across
+        geometry, lanes = Geometry.of(self.plain, data, self.weight_shape), self.tile.lanes
+        grid = patch_grid(geometry, self.sides)
+        spread = self._patches(data, geometry, grid)
+        for axis, form in enumerate(self._forms.values(), 1):
+            spread = _along(spread, axis, form.points, form.spread, f"spread{axis}")
+        *outer, taps, depth = spread.shape
 
-        padded = te.compute(
-            (*grouped, down * side + 2, across * side + 2, depth),
-            lambda b, g, y, x, c: geometry.read_padded(data, b, g * depth + c, [y - top, x - left]),
-            "padded",
-        )
+        def product(index: list[Dim], k: list[Dim]) -> Expr:
+            group, *point, patch, column = index
+            place = ravel(point, outer[1:-1]), ravel(k, (taps, depth))
+            weight = packed[(group, column // lanes, *place, column % lanes)]
+            return spread[(group, *point, patch, *k)] * weight
 
-        def spread_down(b: Axis, g: Axis, t: Axis, i: Axis, j: Axis, c: Axis) -> Expr:
-            y, x = t // across * side, t % across * side
-            return _pick(i, form.spread([padded[b, g, y + r, x + j, c] for r in range(span)]))
+        registers = tiles.sum_products((*outer, geometry.filters), (taps, depth), 1, product)
+        gathered = te.compute(registers.shape, lambda *index: registers[index], "sums")
+        for axis, form in enumerate(self._forms.values(), 1):
+            gathered = _along(gathered, axis, form.side, form.gather, f"gathered{axis}")
 
-        half_spread = te.compute((*grouped, patches, span, span, depth), spread_down, "half_spread")
-
-        def spread_across(b: Axis, g: Axis, t: Axis, i: Axis, j: Axis, c: Axis) -> Expr:
-            return _pick(j, form.spread([half_spread[b, g, t, i, r, c] for r in range(span)]))
-
-        spread = te.compute(half_spread.shape, spread_across, "spread")
-        k = te.reduce_axis((0, depth), "k")
-
-        def total(b: Axis, g: Axis, t: Axis, i: Axis, j: Axis, n: Axis) -> Expr:
-            return te.sum(
-                spread[b, g, t, i, j, k] * packed[g, n // lanes, i * span + j, k, n % lanes], k
-            )
-
-        sums = te.compute((*grouped, patches, span, span, filters), total, "sums")
-
-        def gather_down(b: Axis, g: Axis, t: Axis, i: Axis, j: Axis, n: Axis) -> Expr:
-            return _pick(i, form.gather([sums[b, g, t, r, j, n] for r in range(span)]))
-
-        half_gathered = te.compute(
-            (*grouped, patches, side, span, filters), gather_down, "half_gathered"
-        )
-
-        def gather_across(b: Axis, g: Axis, t: Axis, i: Axis, j: Axis, n: Axis) -> Expr:
-            return _pick(j, form.gather([half_gathered[b, g, t, i, r, n] for r in range(span)]))
-
-        gathered = te.compute((*grouped, patches, side, side, filters), gather_across, "gathered")
-
-        def result(b: Axis, y: Axis, x: Axis, g: Axis, n: Axis) -> Expr:
-            return gathered[b, g, y // side * across + x // side, y % side, x % side, n]
+        def result(*index: Axis) -> Expr:
+            batch, *position, group, column = [axis.value for axis in index]
+            boxes = [i // side for i, side in zip(position, self.sides, strict=True)]
+            within = [position[axis] % form.side for axis, form in self._forms.items()]
+            return gathered[(group, *within, ravel([batch, *boxes], grid), column)]
 
         shape = geometry.result_shape
         return reshaped(te.compute(self.iteration_shape(shape), result), shape)
 
+    def _patches(self, data: te.Tensor, geometry: Geometry, grid: Shape) -> te.Tensor:
+        window, along, sliding = self._direct_window, self._forms, self.plain.sliding
+        last = te.compute(
+            arranged(geometry.batch, self.plain.groups * geometry.depth, geometry.image, True),
+            lambda *i: data[arranged(i[0], i[-1], i[1:-1], self.plain.data_channels_last)],
+            "channels_last",
+        )
+
+        def element(*index: Axis) -> Expr:
+            group, *within, patch, tap, c = [axis.value for axis in index]
+            (batch, *boxes), taps = unravel(patch, grid), list(unravel(tap, window))
+            for axis, offset in zip(along, within, strict=True):
+                taps[axis] = offset
+            corner = [box * side for box, side in zip(boxes, self.sides, strict=True)]
+            padded = zip(geometry.places(corner, taps), sliding.pads, strict=True)
+            places: list[Expr] = [Index(place - before) for place, (before, _) in padded]
+            pixel = last[(batch, *places, group * geometry.depth + c)]
+            return te.if_then_else(inside(places, geometry.image), pixel, 0)
+
+        spans = [form.span for form in along.values()]
+        shape = self.plain.groups, *spans, symbolic.product(grid), math.prod(window), geometry.depth
+        return te.compute(shape, element, "patches")
+
     def schedule(self, s: te.Schedule, out: te.Tensor, target: Target) -> None:
         stage, lanes = s[out], vector_lanes(target, out.dtype)
-        batch, y, x, group, filters = stage.leaf_axes
-        down, across, i, j = stage.tile(y, x, self.side, self.side)
-        blocks, patch = stage.split(stage.fuse(down, across), self.blocking.rows)
+        batch, *position, group, filters = stage.leaf_axes
+        boxes, within = zip(*map(stage.split, position, self.sides), strict=True)
+        stage.reorder(group, batch, *boxes, filters, *within)
+        blocks, patch = stage.split(stage.fuse(batch, *boxes), self.blocking.rows)
         filter_blocks, filter_block = stage.split(filters, self.blocking.panels * self.tile.lanes)
-        vectors, lane = stage.split(filter_block, lanes)
-        stage.reorder(batch, group, blocks, filter_blocks, patch, vectors, i, j, lane)
-        stage.unroll(j)
+        panels, panel = stage.split(filter_block, self.tile.lanes)
+        vectors, lane = stage.split(panel, lanes)
+        stage.reorder(blocks, filter_blocks, panels, patch, vectors, *within, lane)
+        stage.unroll(within[max(self._forms)])
         stage.vectorize(lane)
         work = symbolic.product([*out.shape, self.weight_shape[1]])
-        task = share_among_threads(stage, [batch, group, blocks, filter_blocks], work)
-        _place_first_pass(s[stage_tensor(s, "half_gathered")], stage, vectors)
-        self._schedule_products(s, stage, task)
+        task = share_among_threads(stage, [group, blocks, filter_blocks], work)
+        self._place_early_passes(s, "gathered", stage, vectors)
 
-        spread, padded = s[stage_tensor(s, "spread")], s[stage_tensor(s, "padded")]
-        *outer, i, j, channels = spread.leaf_axes
+        sums, registers = (s[stage_tensor(s, name)] for name in ("sums", "registers"))
+        sums.compute_at(stage, panels)
+        registers.compute_at(sums, tiles.cover_with_tiles(sums, *sums.leaf_axes[-2:], self.tile)[1])  # type: ignore[call-arg]
+        steps = tiles.accumulate_in_registers(registers)
+        tiles.prefetch_weights(registers, steps, self.tile, self.blocking, 1)
+
+        spread = s[stage_tensor(s, f"spread{len(self._forms)}")]
+        group, *point, patch, tap, channels = spread.leaf_axes
         vectors, lane = spread.split(channels, lanes)
-        spread.reorder(vectors, i, j, lane)
-        spread.unroll(j)
+        spread.reorder(patch, tap, vectors, *point, lane)
+        spread.unroll(point[-1])
         spread.vectorize(lane)
-        _place_first_pass(s[stage_tensor(s, "half_spread")], spread, vectors)
-        whole_rows = filter_blocks.extent == 1
-        if whole_rows:
+        self._place_early_passes(s, "spread", spread, vectors)
+        if self.staging == "task":
             spread.compute_at(stage, task)
-        else:  # tasks that split the filters share one transformed input
+        else:
             spread.compute_root()
-            outer[-1] = share_among_threads(spread, outer, work)
-        padded.compute_at(spread, outer[-1])
-        generic.schedule_map(s, padded, target, threads=False)
+            share_among_threads(spread, [group, patch], work)
+        if not self.plain.data_channels_last:
+            last = s[stage_tensor(s, "channels_last")]
+            last.compute_root()
+            generic.schedule_map(s, last, target)
 
-    def _schedule_products(self, s: te.Schedule, host: te.Stage, task: Axis) -> None:
-        sums = stage_tensor(s, "sums")
-        registers, stage = s[s.cache_write(sums, "local")], s[sums]
-        *_, patches, i, j, filters = stage.leaf_axes
-        runs, panels, row, lane = stage.tile(patches, filters, self.tile.rows, self.tile.lanes)
-        stage.reorder(panels, i, j, runs, row, lane)
-        stage.unroll(row)
-        stage.vectorize(lane)
-        stage.compute_at(host, task)
-        registers.compute_at(stage, runs)
-        *_, patches, _, _, filters = registers.require_compute("tile").axis
-        tiles.accumulate_in_registers(registers, patches, filters)
-
-
-def _place_first_pass(stage: te.Stage, host: te.Stage, vectors: Axis) -> None:
-    """One vector of one patch, a column at a time, so that a column's results share their sums."""
-    *_, i, j, lane = stage.leaf_axes
-    stage.compute_at(host, vectors)
-    stage.reorder(j, i)
-    stage.unroll(i)
-    stage.vectorize(lane)
+    def _place_early_passes(self, s: te.Schedule, name: str, host: te.Stage, vectors: Axis) -> None:
+        """One vector of one patch, a line at a time, so that a line's results share their sums."""
+        for axis in range(1, len(self._forms)):
+            stage = s[stage_tensor(s, f"{name}{axis}")]
+            line, lane = stage.leaf_axes[axis], stage.leaf_axes[-1]
+            stage.compute_at(host, vectors)
+            stage.reorder(*[each for each in stage.leaf_axes[:-1] if each is not line], line)
+            stage.unroll(line)
+            stage.vectorize(lane)
 
 
-def _patch_counts(geometry: Geometry, side: int) -> tuple[int, int]:
-    height, width = static(geometry.result)
-    return -(-height // side), -(-width // side)
+def patch_grid(geometry: Geometry, sides: Sequence[int]) -> Shape:
+    return geometry.batch, *map(symbolic.ceil_div, geometry.result, sides)
+
+
+def _along(
+    source: te.Tensor,
+    axis: int,
+    size: int,
+    transform: Callable[[Sequence[Expr]], list[Expr]],
+    name: str,
+) -> te.Tensor:
+    """Once the loop over `axis` is unrolled, only the chosen result is left in each step."""
+
+    def element(*index: Axis) -> Expr:
+        (count,) = static((source.shape[axis],))
+        line = [source[(*index[:axis], i, *index[axis + 1 :])] for i in range(count)]
+        *choices, result = transform(line)
+        for position in reversed(range(size - 1)):
+            result = te.if_then_else(index[axis] == position, choices[position], result)
+        return result
+
+    return te.compute((*source.shape[:axis], size, *source.shape[axis + 1 :]), element, name)

@@ -1,0 +1,199 @@
+"""The cost model: estimated cycles for matrix products on the register tile.
+
+It counts multiplications, and the bytes that come from beyond a core's own caches. Weights are
+taken to come from main memory, as they do in a network. The constants are fitted to what
+``benchmarks/calibrate.py`` measures.
+"""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tensmith.core import dtypes
+from tensmith.core.target import Target
+from tensmith.kernels.cpu.loops import even_step, vector_lanes
+from tensmith.kernels.cpu.tiles import Blocking, Tile, chunk_shape
+
+# Two multiply-adds and two loads a cycle, four cycles of latency: most cores since 2013.
+_PER_CYCLE, _LATENCY = 2, 4
+# Rows that are not evenly spaced each need an address register.
+MAX_ROWS, _MAX_SCATTERED_ROWS, MAX_VECTORS = 14, 8, 8
+_WAY_BYTES = 4096  # rows this far apart compete for one set of the first-level cache
+_TILES_TRIED = 4
+_LEAST_CHUNK = 128
+
+_ROW_READ, _VECTOR_READ = 0.03, 0.06  # cycles that a load costs even when it is hidden
+_TILE_START, _SUM_STORE = 30.0, 1.5
+_TASK_START = 100.0
+LAUNCH = 3000.0
+_MEMORY_BYTE = 0.24  # cycles for one core to fetch a byte
+_SHARED_BYTE = 0.12
+_FITS, _THRASHES = 0.6, 1.4  # shares of the second-level cache
+_OVERLAP = 3.0
+_SLACK = 0.1  # of a task, by which threads finish apart
+
+
+@dataclass(frozen=True)
+class Product:
+    """`count` products of ``rows x depth`` by ``depth x columns``.
+
+    `row_bytes` is what a row reads that its neighbours do not. `row_stride` is the distance
+    between rows, if they are evenly spaced.
+    """
+
+    count: int
+    rows: int
+    depths: tuple[int, ...]
+    columns: int
+    dtype: str
+    row_bytes: int
+    row_stride: int | None
+
+    @functools.cached_property
+    def depth(self) -> int:
+        return functools.reduce(int.__mul__, self.depths)
+
+    @functools.cached_property
+    def itemsize(self) -> int:
+        return dtypes.itemsize(self.dtype)
+
+
+def fits_registers(tile: Tile, lanes: int, target: Target) -> bool:
+    vectors = tile.lanes // lanes
+    spare = 1 if target.has_fused_multiply_add else 3  # the broadcast, and bare products
+    held = vectors if tile.rows > 1 else 1
+    return tile.rows * vectors + held + spare <= target.vector_registers
+
+
+def good_tiles(product: Product, target: Target, open_rows: bool = False) -> list[Tile]:
+    """For each of the best few widths, the best height. `open_rows` need code for every height."""
+    lanes, stride = vector_lanes(target, product.dtype), product.row_stride
+    few = open_rows or stride is None or stride % _WAY_BYTES == 0
+    most = _MAX_SCATTERED_ROWS if few else MAX_ROWS
+    found = []
+    for width in range(lanes, min(MAX_VECTORS * lanes, product.columns + lanes - 1) + 1, lanes):
+        tiles = [Tile(rows, width) for rows in range(1, min(most, product.rows) + 1)]
+        fitting = [tile for tile in tiles if fits_registers(tile, lanes, target)]
+        found += sorted((tile_cycles(product, tile, lanes), tile) for tile in fitting)[:1]
+    return [tile for _, tile in sorted(found)[:_TILES_TRIED]]
+
+
+def tile_cycles(product: Product, tile: Tile, lanes: int, chunks: int = 1) -> float:
+    """For one product, with everything in cache."""
+    total = 0.0
+    for down, height in _pieces(product.rows, tile.rows):
+        for across, width in _pieces(product.columns, tile.lanes):
+            vectors = -(-width // lanes)
+            step = max(height * vectors / _PER_CYCLE, (height + vectors) / _PER_CYCLE, _LATENCY)
+            step += height * _ROW_READ + vectors * _VECTOR_READ
+            ends = _TILE_START * chunks + height * vectors * _SUM_STORE * (2 * chunks - 1)
+            total += down * across * (step * product.depth + ends)
+    return total
+
+
+def _pieces(total: int, step: int) -> list[tuple[int, int]]:
+    return [(total // step, step), (1, total % step)][: 2 if total % step else 1]
+
+
+def row_blocks(rows: int, tile: Tile, cores: int) -> list[int]:
+    """Rows for a task: a few tiles, or an equal part of all."""
+    runs = -(-rows // tile.rows)
+    limits = [2, 4, 8, 16, 32, *[-(-runs // parts) for parts in (1, cores, 2 * cores)]]
+    return sorted({tile.rows * even_step(runs, limit) for limit in limits})
+
+
+def blockings(product: Product, tile: Tile, target: Target, wide: bool) -> Iterator[Blocking]:
+    """Only if a task keeps something for all its panels is there a reason for it to be `wide`."""
+    panels = -(-product.columns // tile.lanes)
+    widths = {-(-panels // parts) for parts in (1, target.cores, 2 * target.cores, panels)}
+    chunkings = _chunk_counts(product, tile, target)
+    for rows in row_blocks(product.rows, tile, target.cores):
+        for width in sorted(widths if wide else {1, panels}):
+            yield Blocking(rows, width)
+        for chunks in chunkings if rows > 4 * tile.rows else ():
+            yield from (Blocking(rows, width, chunks) for width in sorted(widths))
+
+
+def _chunk_counts(product: Product, tile: Tile, target: Target) -> list[int]:
+    """The fewest that bring a chunk of a panel down to a 16th, and a 4th, of the cache."""
+    panel_bytes, counts = product.depth * tile.lanes * product.itemsize, set()
+    for share in (16, 4):
+        least = -(-panel_bytes * share // target.l2_bytes)
+        tried = range(least, min(2 * least, product.depth // _LEAST_CHUNK) + 1)
+        counts.add(next((n for n in tried if chunk_shape(product.depths, n)), 1))
+    return sorted(counts - {1})
+
+
+def product_cycles(
+    product: Product, tile: Tile, blocking: Blocking, target: Target, staging: float = 0
+) -> float:
+    """`staging` is what a task spends on preparing each of its rows."""
+    size, chunks = product.itemsize, blocking.chunks
+    tasks = Tasks(product, tile, blocking, target)
+    chunk = product.depth // chunks * tile.lanes * size
+    weights, inputs = product.depth * product.columns * size, product.rows * product.row_bytes
+    block, sums = tasks.rows * product.row_bytes, tasks.rows * tasks.columns * size
+    if chunks == 1:
+        per_panel = per_task = misses(block + 2 * chunk + tasks.rows * tile.lanes * size, target)
+        spilled = 0.0
+    else:
+        live = min(block, tasks.rows * product.depth // chunks * size)
+        per_panel = misses(live + 2 * chunk, target)
+        per_task = misses(block + sums + product.depth * tasks.columns * size, target)
+        spilled = 2 * chunks * misses(live + sums + chunk * blocking.panels, target)
+    results = product.rows * product.columns * size
+    shared = (
+        inputs * tasks.input_reads(per_panel, per_task)
+        + results * (1 + spilled)
+        + weights * tasks.weight_rereads(misses(weights + block + sums, target))
+        + weights * (product.rows / tile.rows - tasks.down) * misses(2 * chunk, target)
+    )
+    compute = tile_cycles(product, tile, vector_lanes(target, product.dtype), chunks)
+    cycles = overlapped(compute, tasks.streaming(weights)) + shared_cycles(shared, target)
+    return tasks.elapsed(cycles + staging * product.rows * tasks.across) + chunk * _MEMORY_BYTE
+
+
+class Tasks:
+    """How a product falls into tasks, which threads take in order: rows first, then columns."""
+
+    def __init__(self, product: Product, tile: Tile, blocking: Blocking, target: Target) -> None:
+        self.rows = min(blocking.rows, product.rows)
+        self.columns = min(blocking.panels * tile.lanes, product.columns)
+        self.down, self.across = -(-product.rows // self.rows), -(-product.columns // self.columns)
+        self._product, self._cores = product, target.cores
+        self._panels = -(-product.columns // tile.lanes)
+        self._readers = min(self.down, -(-target.cores // product.count))
+
+    def streaming(self, weight_bytes: float) -> float:
+        """Every core that takes some of the rows fetches the weights for itself."""
+        return weight_bytes * self._readers * _MEMORY_BYTE
+
+    def weight_rereads(self, missed: float) -> float:
+        return (self.down - self._readers) * missed
+
+    def input_reads(self, per_panel: float, per_task: float) -> float:
+        """The arguments are the shares of the rows that are gone by the next panel, and task."""
+        cores = min(self.across, -(-self._cores // (self._product.count * self.down)))
+        return cores + (self.across - cores) * per_task + (self._panels - self.across) * per_panel
+
+    def elapsed(self, cycles: float) -> float:
+        """From the cycles of one product on one core, to those of the kernel."""
+        product, cores = self._product, self._cores
+        count = product.count * self.down * self.across
+        task = cycles * self.rows * self.columns / (product.rows * product.columns) + _TASK_START
+        even = (cycles * product.count + _TASK_START * count) / cores
+        return min(-(-count // cores) * task, even + task * (1 - 1 / cores)) + _SLACK * task
+
+
+def misses(working_set: float, target: Target) -> float:
+    """The share of a working set that the second-level cache loses before it is read again."""
+    return min(max((working_set / target.l2_bytes - _FITS) / (_THRASHES - _FITS), 0), 1)
+
+
+def shared_cycles(size: float, target: Target) -> float:
+    """For bytes from the last-level cache, which on AMD's processors is much the nearer."""
+    return size * _SHARED_BYTE / (2 if target.cpu.startswith("znver") else 1)
+
+
+def overlapped(compute: float, streaming: float) -> float:
+    return float((compute**_OVERLAP + streaming**_OVERLAP) ** (1 / _OVERLAP))
