@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from tensmith import onnx_backend, passes, te
+    from tensmith import onnx_backend, passes, te, tuning
     from tensmith.codegen.library import build
     from tensmith.core.errors import TensmithError
     from tensmith.core.options import PassContext
+    from tensmith.core.records import apply_history_best
     from tensmith.frontends.onnx import from_onnx
     from tensmith.pipeline import compile
     from tensmith.runtime import ndarray as nd
@@ -22,13 +23,17 @@ if TYPE_CHECKING:
     from tensmith.runtime.ndarray import cpu
     from tensmith.runtime.params import load_params, save_params
     from tensmith.te.lower import lower
+    from tensmith.tuning import tune
 
-_MODULES = {"nd": "runtime.ndarray", "onnx_backend": "onnx_backend", "passes": "passes", "te": "te"}
+_MODULES = {"nd": "runtime.ndarray"} | {
+    name: name for name in ("onnx_backend", "passes", "te", "tuning")
+}
 _HOMES = {
     "GraphExecutor": "runtime.executor",
     "Model": "runtime.model",
     "PassContext": "core.options",
     "TensmithError": "core.errors",
+    "apply_history_best": "core.records",
     "build": "codegen.library",
     "compile": "pipeline",
     "cpu": "runtime.ndarray",
@@ -38,12 +43,13 @@ _HOMES = {
     "load_params": "runtime.params",
     "lower": "te.lower",
     "save_params": "runtime.params",
+    "tune": "tuning",
 }
 
 __all__ = [
-    "GraphExecutor", "Model", "PassContext", "TensmithError", "build", "compile", "cpu",
-    "from_onnx", "load", "load_module", "load_params", "lower", "nd", "onnx_backend", "passes",
-    "save_params", "te",
+    "GraphExecutor", "Model", "PassContext", "TensmithError", "apply_history_best", "build",
+    "compile", "cpu", "from_onnx", "load", "load_module", "load_params", "lower", "nd",
+    "onnx_backend", "passes", "save_params", "te", "tune", "tuning",
 ]  # fmt: skip
 
 

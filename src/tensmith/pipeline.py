@@ -1,5 +1,6 @@
 """The whole compile, as one list of steps."""
 
+import contextvars
 import dataclasses
 import functools
 import os
@@ -88,16 +89,15 @@ def _specialised(
     values: dict[str, Any],
     need: NotConstantError,
 ) -> Model:
-    context = PassContext.current()
+    surroundings = contextvars.copy_context()  # the pass context and the tuning records
     model.detach()
 
     def build(more_shapes: Mapping[str, Any], more_values: Mapping[str, Any]) -> Model:
-        with context:
-            part = model.convert({**shapes, **more_shapes}, {**values, **more_values})
-            return compile_graph(part.graph, target, groups=part.groups)
+        part = model.convert({**shapes, **more_shapes}, {**values, **more_values})
+        return compile_graph(part.graph, target, groups=part.groups)
 
     inputs = [info for info in model.inputs if info.name not in values]
-    return SpecialisedModel(inputs, model.outputs, build, need)
+    return SpecialisedModel(inputs, model.outputs, functools.partial(surroundings.run, build), need)
 
 
 def compile_graph(

@@ -6,9 +6,11 @@ from typing import Any
 import click
 
 from tensmith import __version__
+from tensmith.cli.bench import bench_command
 from tensmith.cli.compile import compile_command
 from tensmith.cli.inspect import inspect_command
 from tensmith.cli.run import run_command
+from tensmith.cli.tune import tune_command
 from tensmith.cli.verify import verify_command
 from tensmith.core.errors import TensmithError
 
@@ -36,7 +38,14 @@ def _explain(error: Exception) -> str:
 @click.group(
     "tensmith",
     cls=_Commands,
-    commands=[compile_command, inspect_command, run_command, verify_command],
+    commands=[
+        bench_command,
+        compile_command,
+        inspect_command,
+        run_command,
+        tune_command,
+        verify_command,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
 @click.version_option(__version__, message="tensmith %(version)s")

@@ -5,7 +5,13 @@ import time
 
 import click
 
-from tensmith.cli.settings import Settings, parse_list, require_writable, with_settings
+from tensmith.cli.settings import (
+    Settings,
+    parse_list,
+    records_option,
+    require_writable,
+    with_settings,
+)
 from tensmith.core.errors import listing
 from tensmith.core.files import atomic_write
 
@@ -23,6 +29,7 @@ _LISTINGS = {"asm": "asm", "ll": "ll", "tir": "tir", "relay": "graph", "graph": 
     metavar="graph,tir,ll,asm",
     help="Also write these listings, each as OUTPUT.FORMAT.",
 )
+@records_option
 @with_settings
 def compile_command(model: str, output: str, dump_code: list[str], settings: Settings) -> None:
     """Compile MODEL, an ONNX file or zoo:NAME, into a package."""
@@ -30,7 +37,7 @@ def compile_command(model: str, output: str, dump_code: list[str], settings: Set
         raise click.BadParameter(
             f"{unknown[0]!r} is not one of {', '.join(_LISTINGS)}", param_hint="--dump-code"
         )
-    require_writable(output, model, f"{model}.data")
+    require_writable(output, model, f"{model}.data", *settings.tuning_records)
     start = time.perf_counter()
     compiled = settings.compile(model)
     compiled.save(output)

@@ -14,6 +14,7 @@ from tensmith.cli.arrays import read_arrays
 from tensmith.cli.display import progress_bar
 from tensmith.core.errors import InputError
 from tensmith.core.options import MAX_OPT_LEVEL, PassContext
+from tensmith.core.records import History, read_log
 from tensmith.core.target import Target
 from tensmith.runtime.model import Model
 
@@ -69,6 +70,7 @@ class Settings:
     disabled_pass: list[str]
     required_pass: list[str]
     pass_config: dict[str, Any]
+    tuning_records: tuple[str, ...] = ()
 
     @staticmethod
     def flags_given() -> list[str]:
@@ -77,19 +79,31 @@ class Settings:
         flags = [param for param in context.command.params if param.name in names]
         return [p.opts[-1] for p in flags if context.get_parameter_source(p.name or "") != default]
 
+    @property
+    def context(self) -> PassContext:
+        passes = self.required_pass, self.disabled_pass
+        return PassContext(self.opt_level, *passes, config=self.pass_config)
+
+    @property
+    def values(self) -> dict[str, Any]:
+        return read_arrays(self.input_values) if self.input_values else {}
+
     def compile(self, source: str) -> Model:
         # Imported here, so that running a package loads no compiler.
         from tensmith import pipeline
 
-        target = Target.parse(self.target)
-        context = PassContext(
-            self.opt_level, self.required_pass, self.disabled_pass, config=self.pass_config
-        )
-        values = read_arrays(self.input_values) if self.input_values else {}
-        with context, progress_bar(f"Compiling {source}") as report:
+        target, values = Target.parse(self.target), self.values
+        history = History(record for path in self.tuning_records for record in read_log(path))
+        with self.context, history.in_use(), progress_bar(f"Compiling {source}") as report:
             if graph := zoo_graph(source, self.input_shapes, values):
-                return pipeline.compile_graph(graph, target, report)
-            return pipeline.compile_onnx(source, target, self.input_shapes, values, report)
+                model = pipeline.compile_graph(graph, target, report)
+            else:
+                model = pipeline.compile_onnx(source, target, self.input_shapes, values, report)
+        if self.tuning_records and not history.applied:
+            click.echo(
+                "No tuning record is for these kernels, at these sizes, on this target", err=True
+            )
+        return model
 
 
 def zoo_graph(source: str, shapes: Shapes, values: Mapping[str, Any]) -> "Graph | None":
@@ -109,6 +123,9 @@ shapes_option = click.option(
 )
 values_option = click.option(
     "--input-values", metavar="FILE.npz", help="Inputs to turn into constants, keyed by name."
+)
+records_option = click.option(
+    "--tuning-records", multiple=True, metavar="LOG", help="Use what `tensmith tune` found."
 )
 
 
@@ -139,7 +156,8 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
     )
     @functools.wraps(command)
     def gathered(**options: Any) -> None:
-        settings = Settings(**{field.name: options.pop(field.name) for field in fields(Settings)})
+        names = [field.name for field in fields(Settings) if field.name in options]
+        settings = Settings(**{name: options.pop(name) for name in names})
         command(settings=settings, **options)
 
     return gathered

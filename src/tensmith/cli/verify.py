@@ -12,7 +12,7 @@ import numpy as np
 
 from tensmith.cli.arrays import flat_outputs, read_arrays
 from tensmith.cli.display import print_table
-from tensmith.cli.settings import Settings, with_settings
+from tensmith.cli.settings import Settings, records_option, with_settings
 from tensmith.core import dtypes
 from tensmith.core.dtypes import Array
 from tensmith.core.errors import InputError, ModelError
@@ -28,6 +28,7 @@ Tensors = list[tuple[str, Any]]
     type=click.FloatRange(min=0),
     help="The error allowed in a float output, as a share of its largest expected magnitude.",
 )
+@records_option
 @with_settings
 def verify_command(folder: Path, tolerance: float, settings: Settings) -> None:
     """Check FOLDER/model.onnx against each FOLDER/test_data_set_*. Exits with 1 on a mismatch."""

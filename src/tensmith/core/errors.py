@@ -43,6 +43,10 @@ class PackageError(TensmithError):
     """A package, library, graph JSON or params file is damaged or does not suit this machine."""
 
 
+class TuningError(TensmithError):
+    """A tuning log is damaged, or a tuning template is wrong."""
+
+
 class ExecutionError(TensmithError):
     """Generated code met a bad index, divided an integer by zero, or ran out of memory."""
 

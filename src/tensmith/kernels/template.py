@@ -26,7 +26,9 @@ class Template(Primitive, Generic[Plain]):
     def knobs(self) -> dict[str, Any]:
         """What was chosen, as a tuning log stores it."""
         chosen = {
-            field.name: list(value) if isinstance(value := getattr(self, field.name), tuple) else value
+            field.name: list(value)
+            if isinstance(value := getattr(self, field.name), tuple)
+            else value
             for field in dataclasses.fields(self)
             if field.name not in ("plain", "weight_shape") and field.default is dataclasses.MISSING
         }

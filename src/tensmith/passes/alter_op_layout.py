@@ -16,8 +16,9 @@ from tensmith.core.target import Target, TargetLike
 from tensmith.graph import Graph, Node, Op, Value, constant, origin
 from tensmith.graph.graph import constant_value
 from tensmith.kernels.cpu.matmul import TiledMatmul, depth_block
-from tensmith.kernels.cpu.selection import Workload, has_templates, select_template
+from tensmith.kernels.cpu.selection import has_templates, select_template
 from tensmith.kernels.template import Template
+from tensmith.kernels.workload import Workload
 from tensmith.ops import arithmetic, shapes
 from tensmith.ops.movement import Transpose
 from tensmith.ops.products import Conv, MatMul

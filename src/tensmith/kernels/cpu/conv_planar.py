@@ -52,7 +52,9 @@ class PlanarConv(Template[Conv]):
             vectors = min((target.vector_registers - 1) // (rows + (rows > 1)), _MAX_VECTORS)
             tile = Tile(rows, vectors * vector_lanes(target, geometry.dtype))
             line = math.prod(static(geometry.padded_image[1:])) * (geometry.depth + rows)
-            lines = even_step(geometry.result[0], target.l2_bytes // share // (line * geometry.itemsize))
+            lines = even_step(
+                geometry.result[0], target.l2_bytes // share // (line * geometry.itemsize)
+            )
             yield rank, PlanarConv(geometry.conv, geometry.weight_shape, tile, lines)
 
     def pack(self, weight: Value) -> Value:

@@ -93,7 +93,10 @@ class TiledConv(Template[Conv]):
         data, packed = inputs
         geometry, lanes = Geometry.of(self.plain, data, self.weight_shape), self.tile.lanes
         channels_last, groups = _reads_channels_last(geometry), self.plain.groups
-        source, shape = geometry.padded(data, channels_last), self.iteration_shape(geometry.result_shape)
+        source, shape = (
+            geometry.padded(data, channels_last),
+            self.iteration_shape(geometry.result_shape),
+        )
         batches, rows = shape[0], shape[1 if self.plain.result_channels_last else 3]
         depths = (*geometry.window, geometry.depth)
 
@@ -136,7 +139,9 @@ class TiledConv(Template[Conv]):
         elif self.staging == "task":
             windows = s[stage_tensor(s, "windows")]
             windows.compute_at(s[out], task)
-            windows.vectorize(windows.split(windows.leaf_axes[-1], 4 * vector_lanes(target, out.dtype))[1])
+            windows.vectorize(
+                windows.split(windows.leaf_axes[-1], 4 * vector_lanes(target, out.dtype))[1]
+            )
 
 
 def _product(geometry: Geometry, staging: str) -> costs.Product:

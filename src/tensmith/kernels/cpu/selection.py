@@ -2,10 +2,11 @@
 
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from tensmith.core import dtypes, symbolic
+from tensmith.core.errors import TuningError
+from tensmith.core.records import Knobs, knobs_key, tuned_knobs
 from tensmith.core.target import Target
 from tensmith.graph import Op, TensorType
 from tensmith.kernels.cpu import winograd_costs
@@ -13,10 +14,22 @@ from tensmith.kernels.cpu.conv_depthwise import DepthwiseConv
 from tensmith.kernels.cpu.conv_geometry import Geometry
 from tensmith.kernels.cpu.conv_planar import PlanarConv
 from tensmith.kernels.cpu.conv_tiled import TiledConv
+from tensmith.kernels.cpu.costs import MAX_ROWS, MAX_VECTORS
+from tensmith.kernels.cpu.loops import vector_lanes
 from tensmith.kernels.cpu.matmul import TiledMatmul
+from tensmith.kernels.cpu.tiles import Blocking, Tile, chunk_shape
 from tensmith.kernels.cpu.winograd import WinogradConv
 from tensmith.kernels.template import Candidate, Template
+from tensmith.kernels.workload import Workload
 from tensmith.ops.products import Conv, MatMul
+
+_TEMPLATES: dict[str, Any] = {
+    "tiled_matmul": TiledMatmul,
+    "tiled_conv": TiledConv,
+    "depthwise_conv": DepthwiseConv,
+    "planar_conv": PlanarConv,
+    "winograd_conv": WinogradConv,
+}
 
 
 def has_templates(op: Op, data: TensorType, weight: TensorType, is_constant: bool = True) -> bool:
@@ -32,30 +45,24 @@ def has_templates(op: Op, data: TensorType, weight: TensorType, is_constant: boo
     return isinstance(op, MatMul) and (is_constant or rows != 1)
 
 
-@dataclass(frozen=True)
-class Workload:
-    """A convolution or a matrix product. Winograd needs weights that are constant."""
-
-    op: Conv | MatMul
-    data: TensorType
-    weight: TensorType
-    is_constant: bool
-
-
 def candidates(workload: Workload, target: Target, winograd: bool) -> Iterator[Candidate]:
     op, data, weight = workload.op, workload.data, workload.weight
     if not isinstance(op, Conv):
         yield from TiledMatmul.candidates(data, weight, target)
         return
     geometry = Geometry.of(op, data, weight.shape)
+    family = _direct_family(geometry, target)
+    yield from family.candidates(geometry, target)
+    if winograd and workload.is_constant and family is TiledConv:
+        yield from winograd_costs.candidates(geometry, target)
+
+
+def _direct_family(
+    geometry: Geometry, target: Target
+) -> type[PlanarConv | DepthwiseConv | TiledConv]:
     if PlanarConv.suits(geometry):
-        yield from PlanarConv.candidates(geometry, target)
-    elif DepthwiseConv.suits(geometry, target):
-        yield from DepthwiseConv.candidates(geometry, target)
-    else:
-        yield from TiledConv.candidates(geometry, target)
-        if winograd and workload.is_constant:
-            yield from winograd_costs.candidates(geometry, target)
+        return PlanarConv
+    return DepthwiseConv if DepthwiseConv.suits(geometry, target) else TiledConv
 
 
 @functools.lru_cache(maxsize=1024)
@@ -63,13 +70,60 @@ def default_template(workload: Workload, target: Target, winograd: bool) -> Temp
     return min(candidates(workload, target, winograd), key=lambda each: each[0])[1]
 
 
-def select_template(workload: Workload, target: Target) -> Template[Any]:
-    return default_template(workload, target, False)
+def select_template(workload: Workload, target: Target, winograd: bool = False) -> Template[Any]:
+    """The best in the tuning records that are in use, or else the cost model's choice."""
+    for knobs in tuned_knobs(str(workload), str(target)):
+        template = restored(workload, knobs, target)
+        if winograd or not isinstance(template, WinogradConv):
+            return template
+    return default_template(workload, target, winograd)
 
 
 def select_winograd(workload: Workload, target: Target) -> Template[Any] | None:
-    best = default_template(workload, target, True) if isinstance(workload.op, Conv) else None
+    best = select_template(workload, target, True) if isinstance(workload.op, Conv) else None
     return best if isinstance(best, WinogradConv) else None
+
+
+def restored(workload: Workload, knobs: Knobs, target: Target) -> Template[Any]:
+    """The template whose `knobs` these are. Logs can be edited, so nothing is taken on trust."""
+    readers: dict[str, Any] = {"tile": Tile._make, "blocking": Blocking._make, "sides": tuple}
+    try:
+        values = {key: readers.get(key, lambda same: same)(value) for key, value in knobs.items()}
+        kind = _TEMPLATES[values.pop("template")]
+        template: Template[Any] = kind(workload.op, workload.weight.shape, **values)
+        if template.knobs == knobs and _is_legal(template, workload, target):
+            return template
+    except (KeyError, TypeError):
+        pass
+    raise TuningError(f"the tuning record {knobs_key(knobs)} does not fit {workload}")
+
+
+def _is_legal(template: Any, workload: Workload, target: Target) -> bool:
+    tile, blocking = template.tile, getattr(template, "blocking", None)
+    counts = (*tile, *(blocking or ()), getattr(template, "lines", 1))
+    if not all(type(count) is int and 0 < count < 1 << 31 for count in counts):
+        return False
+    vectors, odd_lanes = divmod(tile.lanes, vector_lanes(target, workload.data.dtype))
+    if odd_lanes or vectors > MAX_VECTORS or tile.rows > MAX_ROWS:
+        return False
+    if blocking and blocking.rows % tile.rows:
+        return False
+    if not isinstance(workload.op, Conv):
+        depths = workload.weight.shape[-2:-1]
+        return isinstance(template, TiledMatmul) and bool(
+            chunk_shape(depths, template.blocking.chunks)
+        )
+    geometry = Geometry.of(workload.op, workload.data, workload.weight.shape)
+    if isinstance(template, WinogradConv):
+        sides = template.sides in winograd_costs.legal_sides(geometry)
+        whole = all(type(side) is int for side in template.sides) and template.blocking.chunks == 1
+        return sides and whole and template.staging in ("task", "whole")
+    if isinstance(template, TiledConv):
+        chunk = chunk_shape((*geometry.window, geometry.depth), template.blocking.chunks)
+        return bool(chunk) and template.staging in TiledConv.stagings(geometry)
+    if isinstance(template, PlanarConv):
+        return PlanarConv.suits(geometry) and geometry.filters % tile.rows == 0
+    return isinstance(template, DepthwiseConv) and DepthwiseConv.suits(geometry, target)
 
 
 def prefers_channels_first(conv: Conv, data: TensorType, weight: TensorType) -> bool:

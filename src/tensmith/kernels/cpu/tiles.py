@@ -85,7 +85,9 @@ def sum_products(
     inner = chunk_shape(depths, chunks)
     assert inner is not None
     ks = [te.reduce_axis((0, size), f"k{axis}") for axis, size in enumerate(inner)]
-    counts = [1 if part == whole else whole // part for whole, part in zip(depths, inner, strict=True)]
+    counts = [
+        1 if part == whole else whole // part for whole, part in zip(depths, inner, strict=True)
+    ]
 
     def chunk_sum(chunk: Dim, *index: Axis) -> Expr:
         starts = zip(unravel(chunk, counts), ks, strict=True)
@@ -164,8 +166,9 @@ def _distance(axes: Sequence[Axis], tile: Tile, blocking: Blocking) -> Dim:
     order = (blocking.chunks, blocking.panels)
     chunk, panel = axes[0].value, axes[-1].value // tile.lanes % blocking.panels
     following = ravel([chunk, panel], order) + 1
-    blocks, (next_chunk, next_panel) = following // (order[0] * order[1]), unravel(
-        following % (order[0] * order[1]), order
+    blocks, (next_chunk, next_panel) = (
+        following // (order[0] * order[1]),
+        unravel(following % (order[0] * order[1]), order),
     )
     return (blocks * blocking.panels + next_panel - panel) * blocking.chunks + next_chunk - chunk
 

@@ -47,13 +47,19 @@ class WinogradConv(Template[Conv]):
 
     @property
     def _forms(self) -> dict[int, Form]:
-        axes = zip(self.sides, static(self.weight_shape[2:]), self.plain.sliding.strides, strict=True)
-        return {a: forms(size, stride)[side] for a, (side, size, stride) in enumerate(axes) if side > 1}
+        axes = zip(
+            self.sides, static(self.weight_shape[2:]), self.plain.sliding.strides, strict=True
+        )
+        return {
+            a: forms(size, stride)[side] for a, (side, size, stride) in enumerate(axes) if side > 1
+        }
 
     @property
     def _direct_window(self) -> tuple[int, ...]:
         window = static(self.weight_shape[2:])
-        return tuple(size if side == 1 else 1 for size, side in zip(window, self.sides, strict=True))
+        return tuple(
+            size if side == 1 else 1 for size, side in zip(window, self.sides, strict=True)
+        )
 
     @property
     def _weight_order(self) -> tuple[int, ...]:
@@ -67,7 +73,9 @@ class WinogradConv(Template[Conv]):
     def pack(self, weight: Value) -> Value:
         """``[group, panel, point, direct tap and input channel, lane]``"""
         grouped = shapes.reshape(weight, (self.plain.groups, -1, *weight.shape[1:]))
-        panels = tiles.pack_panels(shapes.transpose(grouped, self._weight_order), 1, self.tile.lanes)
+        panels = tiles.pack_panels(
+            shapes.transpose(grouped, self._weight_order), 1, self.tile.lanes
+        )
         matrix = self._weight_matrix()
         taps = shapes.reshape(panels, (*panels.shape[:2], matrix.shape[1], -1))
         points = arithmetic.matmul(constant(matrix, weight.dtype), taps)
@@ -79,7 +87,9 @@ class WinogradConv(Template[Conv]):
         panels = taps.reshape(*packed.shape[:2], -1, self.tile.lanes)
         grouped = tiles.unpack_panels(panels, 1, filters // len(packed))
         ordered = grouped.reshape(permute((*grouped.shape[:2], *rest), self._weight_order))
-        return np.asarray(ordered.transpose(inverse(self._weight_order)), packed.dtype).reshape(shape)
+        return np.asarray(ordered.transpose(inverse(self._weight_order)), packed.dtype).reshape(
+            shape
+        )
 
     def iteration_shape(self, result: Shape) -> Shape:
         return (*result[:-1], self.plain.groups, result[-1] // self.plain.groups)

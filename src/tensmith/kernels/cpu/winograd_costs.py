@@ -29,11 +29,20 @@ _PATCH_START = 30.0
 def legal_sides(geometry: Geometry) -> list[tuple[int, ...]]:
     conv = geometry.conv
     suits = geometry.dtype == "float32" and conv.result_channels_last
-    if not suits or min(geometry.depth, geometry.filters) < _LEAST_CHANNELS or len(geometry.window) > 3:
+    if (
+        not suits
+        or min(geometry.depth, geometry.filters) < _LEAST_CHANNELS
+        or len(geometry.window) > 3
+    ):
         return []
     axes = zip(geometry.window, conv.sliding.strides, conv.sliding.dilations, strict=True)
     choices = [
-        [(1, 1.0)] + [(side, form.amplification) for side, form in forms(size, stride).items() if dilation == 1]
+        [(1, 1.0)]
+        + [
+            (side, form.amplification)
+            for side, form in forms(size, stride).items()
+            if dilation == 1
+        ]
         for size, stride, dilation in axes
     ]
     return [
@@ -51,7 +60,9 @@ def candidates(geometry: Geometry, target: Target) -> Iterator[Candidate]:
             panels = -(-geometry.filters // tile.lanes)
             for rows in costs.row_blocks(plan.product.rows, tile, target.cores):
                 widths = {panels, -(-panels // target.cores)}
-                choices = [(width, "task") for width in sorted(widths)] + [(1, "whole")] * (panels > 1)
+                choices = [(width, "task") for width in sorted(widths)] + [(1, "whole")] * (
+                    panels > 1
+                )
                 for width, staging in choices:
                     knobs = plan.sides, tile, Blocking(rows, width), staging
                     template = WinogradConv(geometry.conv, geometry.weight_shape, *knobs)
@@ -82,8 +93,13 @@ class _Plan:
         spread = _pass_cycles([(form.span, form.points) for form in along])
         gather = _pass_cycles([(form.points, form.side) for form in along])
         moved = self._points * target.vector_bytes
-        self._spread = taps * -(-geometry.depth // self._lanes) * (spread + moved * _SPREAD_BYTE) + _PATCH_START
-        self._gather = -(-geometry.filters // self._lanes) * (gather + moved * _GATHER_BYTE) + _PATCH_START
+        self._spread = (
+            taps * -(-geometry.depth // self._lanes) * (spread + moved * _SPREAD_BYTE)
+            + _PATCH_START
+        )
+        self._gather = (
+            -(-geometry.filters // self._lanes) * (gather + moved * _GATHER_BYTE) + _PATCH_START
+        )
 
     def least_cycles(self) -> float:
         product = self.product
@@ -109,9 +125,13 @@ class _Plan:
             cycles += product.rows * self._spread * tasks.across
         else:
             shared += product.rows * patch * reads
-            spreading = product.rows * self._spread + costs.shared_cycles(inputs + product.rows * patch, target)
+            spreading = product.rows * self._spread + costs.shared_cycles(
+                inputs + product.rows * patch, target
+            )
             before = costs.LAUNCH + spreading * product.count / target.cores
-        again = self._weights * tasks.weight_rereads(costs.misses(self._weights + spread + sums, target))
+        again = self._weights * tasks.weight_rereads(
+            costs.misses(self._weights + spread + sums, target)
+        )
         streaming = tasks.streaming(self._weights) + costs.shared_cycles(again, target)
         compute = self._points * costs.tile_cycles(product, tile, self._lanes)
         cycles += costs.overlapped(compute, streaming) + costs.shared_cycles(shared, target)

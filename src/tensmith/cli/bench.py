@@ -1,0 +1,138 @@
+"""``tensmith bench``"""
+
+import dataclasses
+import itertools
+import json
+import os
+import tempfile
+from typing import TYPE_CHECKING, Any
+
+import click
+import numpy as np
+
+from tensmith.cli.arrays import flat_outputs, read_arrays
+from tensmith.cli.display import print_table, progress_bar
+from tensmith.cli.inputs import completed, fill_option, inputs_option
+from tensmith.cli.settings import Settings, records_option, with_settings, zoo_graph
+from tensmith.cli.verify import compare
+from tensmith.core.cores import MAX_THREADS, thread_count
+from tensmith.core.errors import listing
+from tensmith.runtime.archive import looks_like_archive
+from tensmith.runtime.model import TensorInfo
+
+if TYPE_CHECKING:
+    from tensmith.benchmark import Entrant
+
+_INSTALL = 'pip install "tensmith[bench]"'
+
+
+@click.command("bench")
+@click.argument("model")
+@inputs_option
+@fill_option
+@click.option(
+    "--threads", type=click.IntRange(1, MAX_THREADS), help="For every engine.  [default: the cores]"
+)
+@click.option("--turns", default=9, type=click.IntRange(min=1), help="Timed turns for each engine.")
+@click.option(
+    "--tolerance",
+    default=1e-3,
+    type=click.FloatRange(min=0),
+    help="How far engines may differ, as a share of an output's largest magnitude.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
+@records_option
+@with_settings
+def bench_command(
+    model: str,
+    inputs: str | None,
+    fill_mode: str,
+    threads: int | None,
+    turns: int,
+    tolerance: float,
+    as_json: bool,
+    settings: Settings,
+) -> None:
+    """Time MODEL beside ONNX Runtime and OpenVINO. Exits with 1 if their answers differ."""
+    from tensmith import benchmark, zoo
+
+    if looks_like_archive(model):
+        raise click.UsageError(f"{model} is a package, and other engines need the ONNX file")
+    peers = list(filter(benchmark.is_installed, benchmark.PEERS))
+    if model.startswith(zoo.PREFIX):
+        peers = []
+        click.echo("Other engines need an ONNX file, so Tensmith runs alone", err=True)
+    elif missing := [peer for peer in benchmark.PEERS if peer not in peers]:
+        click.echo(
+            f"Not installed: {', '.join(missing)}. To compare with both: {_INSTALL}", err=True
+        )
+    given, fixed = read_arrays(inputs) if inputs else {}, settings.values
+    feed = completed(_inputs(model, settings), given, fill_mode)
+    shapes = {name: x.shape for name, x in feed.items()}
+    compiled = dataclasses.replace(settings, input_shapes=shapes).compile(model)
+    compiled(feed)  # a bad input is explained here, in our own words
+    threads = threads or thread_count()
+    with tempfile.TemporaryDirectory() as folder, progress_bar("Timing") as progress:
+        compiled.save(package := os.path.join(folder, "model.tar"))
+        entries = {benchmark.OURS: (package, feed)} | dict.fromkeys(peers, (model, feed | fixed))
+        ours, *others = benchmark.race(entries, threads, turns, progress)
+    if ours.error:
+        raise click.ClickException(ours.error)
+    rows = [_row(each, ours, compiled.output_names, tolerance) for each in (ours, *others)]
+    speedup = min((row["speedup"] for row in rows[1:] if row["speedup"]), default=None)
+    if as_json:
+        summary = {"model": model, "threads": threads, "shapes": shapes, "speedup": speedup}
+        click.echo(json.dumps({**summary, "engines": rows}, indent=2))
+    else:
+        _print(rows, threads, speedup)
+    if differing := [row["engine"] for row in rows if row["agrees"] is False]:
+        raise click.ClickException(f"the outputs differ from those of {' and '.join(differing)}")
+
+
+def _inputs(model: str, settings: Settings) -> list[TensorInfo]:
+    from tensmith.frontends.onnx.importer import OnnxModel
+
+    shapes, values = settings.input_shapes, settings.values
+    if graph := zoo_graph(model, shapes, values):
+        return [TensorInfo(str(x.name), x.shape, x.dtype) for x in graph.inputs]  # type: ignore[arg-type]
+    infos = {info.name: info for info in OnnxModel(model).inputs if info.name not in values}
+    if unknown := [name for name in shapes if name not in infos]:
+        raise click.ClickException(
+            f"{model} has no input {unknown[0]!r}; expected {listing(infos)}"
+        )
+    return [info._replace(shape=shapes.get(name, info.shape)) for name, info in infos.items()]
+
+
+def _row(
+    entrant: "Entrant", ours: "Entrant", names: tuple[str, ...], tolerance: float
+) -> dict[str, Any]:
+    row: dict[str, Any] = {
+        "engine": entrant.name,
+        "version": entrant.version,
+        "error": entrant.error,
+    }
+    row |= dict.fromkeys(("median_ms", "speedup", "agrees", "difference"))
+    if entrant.turns:
+        row["median_ms"] = float(np.median(entrant.turns)) * 1e3
+        row["speedup"] = float(np.median(np.divide(entrant.turns, ours.turns)))
+    if entrant.turns and entrant is not ours:
+        sides = [flat_outputs(names, each.outputs) for each in (ours, entrant)]
+        verdicts = [
+            compare(got and got[1], theirs and theirs[1], tolerance)
+            for got, theirs in itertools.zip_longest(*sides)
+        ]
+        worst = max(verdicts, key=lambda v: (not v[0], v[0] and float(v[1])), default=(True, "0"))
+        row["agrees"], row["difference"] = worst
+    return row
+
+
+def _print(rows: list[dict[str, Any]], threads: int, speedup: float | None) -> None:
+    def cells(row: dict[str, Any]) -> tuple[str, ...]:
+        if row["error"]:
+            return "-", "-", f"failed: {row['error'][:200]}"
+        return f"{row['median_ms']:.3f}", f"{row['speedup']:.2f}", row["difference"] or ""
+
+    header = "engine", "version", "median (ms)", "against tensmith", "difference"
+    print_table(header, [(row["engine"], row["version"], *cells(row)) for row in rows])
+    if speedup:
+        click.echo(f"Speed-up over the fastest peer, on {threads} thread(s): {speedup:.2f}")

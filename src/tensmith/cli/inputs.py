@@ -1,0 +1,52 @@
+"""A model's inputs on the command line: those that are given, and made-up ones for the rest."""
+
+from collections.abc import Sequence
+
+import click
+import numpy as np
+
+from tensmith.core import dtypes
+from tensmith.core.dtypes import Array
+from tensmith.core.errors import InputError
+from tensmith.runtime.model import TensorInfo
+
+inputs_option = click.option("-i", "--inputs", metavar="FILE.npz", help="Inputs, keyed by name.")
+fill_option = click.option(
+    "--fill-mode",
+    default="random",
+    type=click.Choice(["zeros", "ones", "random"]),
+    help="How to make the inputs that are not given.",
+)
+
+
+def completed(inputs: Sequence[TensorInfo], given: dict[str, Array], mode: str) -> dict[str, Array]:
+    """An open size of a missing input is that of the given inputs, or else 1."""
+    random, feed = np.random.default_rng(0), dict(given)
+    sizes: dict[int | str, int] = {}
+    for info in inputs:
+        if info.name in given:
+            sizes.update(zip(info.shape, given[info.name].shape, strict=False))
+            if info.dtype in dtypes.NARROW:  # an .npz file cannot hold most of these
+                feed[info.name] = given[info.name].astype(info.dtype)
+    sizes.pop("?", None)
+    for info in inputs:
+        if info.name not in given:
+            if "..." in info.shape:
+                raise InputError(
+                    f"input {info.name!r} has no shape; give it with --inputs or --input-shapes"
+                )
+            shape = [size if isinstance(size, int) else sizes.get(size, 1) for size in info.shape]
+            if any(size not in sizes for size in info.shape if isinstance(size, str)):
+                click.echo(f"Filling input {info.name!r} with the shape {shape}", err=True)
+            feed[info.name] = _filled(shape, info.dtype, mode, random)
+    return feed
+
+
+def _filled(shape: list[int], dtype: str, mode: str, random: np.random.Generator) -> Array:
+    if dtype == "string":
+        return np.full(shape, "")
+    if mode != "random":
+        return np.full(shape, int(mode == "ones"), dtype)
+    if dtype in ("int8", "uint8", "bool"):
+        return random.integers(0, 2 if dtype == "bool" else 128, shape).astype(dtype)
+    return random.uniform(-1, 1, shape).astype(dtype)

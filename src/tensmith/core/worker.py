@@ -1,0 +1,126 @@
+"""A process that runs functions for its parent, and may crash or hang without harming it.
+
+It is a plain subprocess, because `multiprocessing` would run the user's main module again.
+"""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from multiprocessing import connection
+from typing import Any, Self, TypeVar
+
+import cloudpickle
+
+from tensmith.core.errors import TensmithError
+
+T = TypeVar("T")
+_START = "import sys; sys.path[:] = sys.argv[2:]; import {0}; {0}.serve(int(sys.argv[1]))"
+_START_SECONDS = 60
+
+
+class WorkerError(TensmithError):
+    """A call raised an error, crashed or took too long."""
+
+
+class Worker:
+    """The process starts at the first call, and again after a call that ended it."""
+
+    def __init__(self, environment: Mapping[str, str] | None = None) -> None:
+        self._environment = {**os.environ, **(environment or {})}
+        self._process: subprocess.Popen[bytes] | None = None
+        self._closed = False
+
+    def call(self, function: Callable[..., T], *args: Any, timeout: float | None = None) -> T:
+        try:
+            request = cloudpickle.dumps((function, args))
+        except Exception as error:
+            raise WorkerError(f"it cannot be sent to a worker process: {error}") from None
+        process = self._process or self._start()
+        try:
+            self._pipe.send_bytes(request)
+            if not self._pipe.poll(_START_SECONDS):
+                raise EOFError
+            self._pipe.recv()  # imports are done, and do not count against the timeout
+            if not self._pipe.poll(timeout):
+                self._stop()
+                raise WorkerError(f"it took over {timeout:g} s")
+            result, complaint = self._pipe.recv()
+        except (OSError, EOFError):
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(1)
+            self._stop()
+            code = process.returncode
+            cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
+            raise WorkerError(f"it crashed: {cause}") from None
+        if complaint is not None:
+            raise WorkerError(complaint)
+        return result  # type: ignore[no-any-return]
+
+    def close(self) -> None:
+        """Any thread may call this, to end a call that another is waiting for."""
+        self._closed = True
+        self._stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        if self._closed:
+            raise WorkerError("the worker has been closed")
+        self._pipe, theirs = connection.Pipe()
+        with theirs:
+            self._process = subprocess.Popen(
+                [
+                    sys.executable,
+                    "-c",
+                    _START.format(__name__),
+                    str(theirs.fileno()),
+                    *map(str, sys.path),
+                ],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env=self._environment,
+                start_new_session=True,  # Ctrl-C is for the parent to handle
+            )
+        return self._process
+
+    def _stop(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            with process:
+                process.kill()
+
+
+def serve(descriptor: int) -> None:
+    def die_with_parent() -> None:
+        os.read(0, 1)
+        os._exit(0)
+
+    threading.Thread(target=die_with_parent, daemon=True).start()
+    pipe = connection.Connection(descriptor)
+    while True:
+        request = pipe.recv_bytes()
+        try:
+            try:
+                function, args = cloudpickle.loads(request)
+            finally:
+                pipe.send(None)
+            pipe.send((function(*args), None))
+        except Exception as error:
+            pipe.send(
+                (
+                    None,
+                    str(error)
+                    if isinstance(error, TensmithError)
+                    else f"{type(error).__name__}: {error}",
+                )
+            )

@@ -1,0 +1,137 @@
+"""`tune`: the search, and then the check that the whole model gained."""
+
+import contextlib
+import math
+import os
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tensmith import pipeline
+from tensmith.core import dtypes, symbolic
+from tensmith.core.errors import ExecutionError, InputError, OptionError
+from tensmith.core.files import PathLike
+from tensmith.core.records import History, append_to_log, read_log
+from tensmith.core.target import Target, TargetLike
+from tensmith.frontends.onnx import from_onnx
+from tensmith.graph import Graph
+from tensmith.ops.movement import static
+from tensmith.runtime.linker import require_runnable
+from tensmith.runtime.model import Model
+from tensmith.tuning.model_tasks import model_tasks
+from tensmith.tuning.runner import LocalRunner, Runner
+from tensmith.tuning.search import Outcome, Search
+from tensmith.tuning.task import Task, seeded
+
+_CHECK_SECONDS, _LEAST_TURNS = 3.0, 5
+_SEARCH_SHARE = 0.85  # of the budget; the rest is for the check
+
+
+@dataclass(frozen=True)
+class Report:
+    """`before` and `after` are the whole model's seconds, if it could be run on made-up inputs.
+
+    If the model was no faster for the choices, they are `withdrawn` in the log.
+    """
+
+    kernels: tuple[Outcome, ...]
+    before: float | None = None
+    after: float | None = None
+    withdrawn: bool = False
+
+
+def tune(
+    model: Any,
+    log: PathLike,
+    target: TargetLike = "llvm",
+    shapes: Mapping[str, Any] | None = None,
+    values: Mapping[str, Any] | None = None,
+    *,
+    top_k: int = 20,
+    budget: float | None = None,
+    timeout: float = 10,
+    runner: Runner | None = None,
+    progress: Callable[[int, int], object] = lambda done, total: None,
+) -> Report:
+    """Measure the `top_k` best candidates of each kernel for up to `budget` seconds.
+
+    `model` is what `compile` takes, or a template's task. What `log` already holds is not
+    measured again. The enclosing `PassContext` applies.
+    """
+    start, target = time.monotonic(), Target.parse(target)
+    _check_options(top_k, budget, timeout)
+    if runner is None:
+        require_runnable(target.triple, sorted(target.features), "a candidate")
+    history = History(read_log(log) if os.path.exists(log) else ())
+    graph = None if isinstance(model, Task) else _fixed_graph(model, shapes, values)
+    with History().in_use(alone=True):
+        tasks = model_tasks(pipeline.optimise(graph, target)) if graph else [model]
+    append_to_log(log, [])
+    deadline = start + (budget or math.inf) * (_SEARCH_SHARE if graph else 1)
+    with contextlib.nullcontext(runner) if runner else LocalRunner(timeout) as active:
+        search = Search(log, history, active, target)
+        search.run(tasks, top_k, deadline, progress)
+    before = after = None
+    if graph and runner is None:
+        changed = any(search.outcome(task).knobs for task in tasks)
+        with contextlib.suppress(ExecutionError, InputError):
+            before, after = _whole_model(graph, target, [History(), *[history] * changed])
+    if withdrawn := bool(before and after and after > before):
+        search.withdraw(tasks, "the whole model was no faster")
+    return Report(
+        tuple(map(search.outcome, tasks)), before, before if withdrawn else after, withdrawn
+    )
+
+
+def _check_options(top_k: object, budget: object, timeout: object) -> None:
+    if not isinstance(top_k, int) or top_k < 1:
+        raise OptionError(f"top_k must be a positive integer, not {top_k!r}")
+    for name, seconds in (("budget", 1 if budget is None else budget), ("timeout", timeout)):
+        if not isinstance(seconds, int | float) or not 0 < seconds < 1e6:
+            raise OptionError(f"{name} must be from 0 to a million seconds, not {seconds!r}")
+
+
+def _fixed_graph(
+    model: Any, shapes: Mapping[str, Any] | None, values: Mapping[str, Any] | None
+) -> Graph:
+    if isinstance(model, Graph) and (shapes or values):
+        raise OptionError("a graph's inputs cannot be fixed any more; give them to from_onnx")
+    graph = model if isinstance(model, Graph) else from_onnx(model, shapes, values)
+    for value in graph.inputs:
+        if symbolic.symbols_in(value.shape):
+            raise OptionError(
+                f"input {value.name!r} is {value.type}, and tuning needs fixed sizes; give "
+                "shapes= (--input-shapes)"
+            )
+    return graph
+
+
+def _whole_model(graph: Graph, target: Target, histories: list[History]) -> tuple[float, float]:
+    """The seconds for a call with the first history, and with the last, taken in turns."""
+    models: list[Model] = []
+    for history in histories:
+        with history.in_use(alone=True):
+            models.append(pipeline.compile_graph(graph, target))
+    inputs = [
+        seeded(shape, x.dtype, 0)
+        if dtypes.is_float(x.dtype)
+        else np.ones(shape).astype(dtypes.numpy_type(x.dtype))
+        for x in graph.inputs
+        for shape in [static(x.shape)]
+    ]
+
+    def turn(model: Model) -> float:
+        model(*inputs)  # the other model has just had the caches
+        start = time.perf_counter()
+        model(*inputs)
+        return time.perf_counter() - start
+
+    rounds, deadline = list[list[float]](), time.monotonic() + _CHECK_SECONDS / (3 - len(models))
+    while len(rounds) < _LEAST_TURNS or (time.monotonic() < deadline and len(rounds) < 500):
+        rounds.append(list(map(turn, models)))
+    before = statistics.median(times[0] for times in rounds)
+    return before, before * statistics.median(times[-1] / times[0] for times in rounds)

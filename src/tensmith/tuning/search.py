@@ -1,0 +1,156 @@
+"""The search: a few candidates of each task in turn, so that a short budget reaches them all."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tensmith.core.dtypes import Array
+from tensmith.core.errors import TensmithError, TuningError
+from tensmith.core.files import PathLike
+from tensmith.core.records import WORTHWHILE, History, Knobs, Record, append_to_log, knobs_key
+from tensmith.core.target import Target
+from tensmith.tuning.runner import Runner
+from tensmith.tuning.task import Program, Task
+
+_BATCH = 6
+_FIRST_TURNS, _DECIDING_TURNS = 7, 25
+_TOLERANCE = 1e-4
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One task, as the log now has it. Times are seconds a call, or None if it was not reached."""
+
+    workload: str
+    nodes: tuple[str, ...]
+    uses: int
+    tried: int
+    failed: int
+    before: float | None
+    after: float | None
+    knobs: Knobs | None  # None where the default stays
+
+
+class Search:
+    def __init__(self, log: PathLike, history: History, runner: Runner, target: Target) -> None:
+        self._log, self._history, self._runner = log, history, runner
+        self._target, self._key = target, str(target)
+        self._defaults: dict[str, tuple[Program, list[Array]]] = {}
+
+    def run(
+        self,
+        tasks: Sequence[Task],
+        top_k: int,
+        deadline: float,
+        progress: Callable[[int, int], object],
+    ) -> None:
+        ranked = [task.candidates(self._target, top_k) for task in tasks]
+        waiting = [
+            [knobs for knobs in candidates if self._is_new(task, knobs)]
+            for task, candidates in zip(tasks, ranked, strict=True)
+        ]
+        total = sum(map(len, ranked))
+        while any(waiting):
+            for task, candidates, queue in zip(tasks, ranked, waiting, strict=True):
+                progress(total - sum(map(len, waiting)), total)
+                if time.monotonic() >= deadline:
+                    return
+                batch, queue[:] = queue[:_BATCH], queue[_BATCH:]
+                if batch:
+                    self._record(self._measure(task, candidates[0], batch))
+        progress(total, total)
+
+    def outcome(self, task: Task) -> Outcome:
+        records = self._history.tried(task.workload, self._key).values()
+        baselines = [record.baseline for record in records if record.baseline]
+        before = statistics.median(baselines) if baselines else None
+        best = next(iter(self._history.winners(task.workload, self._key)), None)
+        after = before * best.share if before and best else before
+        counts = len(records), sum(record.seconds is None for record in records)
+        return Outcome(
+            task.workload, task.nodes, task.uses, *counts, before, after, best and best.knobs
+        )
+
+    def withdraw(self, tasks: Sequence[Task], reason: str) -> None:
+        winners = [r for task in tasks for r in self._history.winners(task.workload, self._key)]
+        self._record([replace(record, error=reason) for record in winners])
+
+    def _is_new(self, task: Task, knobs: Knobs) -> bool:
+        return knobs_key(knobs) not in self._history.tried(task.workload, self._key)
+
+    def _record(self, records: Sequence[Record]) -> None:
+        append_to_log(self._log, records)
+        for record in records:
+            self._history.add(record)
+
+    def _measure(self, task: Task, default: Knobs, batch: list[Knobs]) -> list[Record]:
+        others = [knobs for knobs in batch if knobs is not default]
+        needs_default = task.workload not in self._defaults
+        built = self._runner.build(task, [default] * needs_default + others, self._target)
+        if needs_default:
+            self._accept_default(task, built.pop(0))
+        baseline, expected = self._defaults[task.workload]
+        records, sound = [], []
+        for knobs, program in zip(others, built, strict=True):
+            if fault := self._fault(program, expected):
+                records.append(Record(task.workload, self._key, knobs, error=fault))
+            elif isinstance(program, Program):
+                sound.append((knobs, program))
+        timed = self._timed(task, baseline, sound, _FIRST_TURNS)
+        # The best of many noisy times flatters, so a would-be winner is timed afresh.
+        promising = [pair for pair, r in zip(sound, timed, strict=True) if r.share <= WORTHWHILE]
+        again = {id(r.knobs): r for r in self._timed(task, baseline, promising, _DECIDING_TURNS)}
+        records += [again.get(id(record.knobs), record) for record in timed]
+        if len(others) < len(batch):
+            seconds = statistics.median(self._runner.time([baseline], _FIRST_TURNS)[0])
+            records.insert(0, Record(task.workload, self._key, default, seconds, seconds))
+        for program in built:
+            if isinstance(program, Program):
+                program.delete()
+        return records
+
+    def _accept_default(self, task: Task, program: Program | TensmithError) -> None:
+        expected = task.expected(self._target) if isinstance(program, Program) else []
+        if (fault := self._fault(program, expected)) or not isinstance(program, Program):
+            raise TuningError(f"the default candidate for {task.workload} failed: {fault}")
+        self._defaults[task.workload] = program, expected
+
+    def _fault(self, program: Program | TensmithError, expected: list[Array]) -> str | None:
+        if not isinstance(program, Program):
+            return f"build: {program}"
+        try:
+            outputs = self._runner.run(program)
+        except TensmithError as error:
+            return f"run: {error}"
+        right = len(outputs) == len(expected) and all(map(_agree, outputs, expected))
+        return None if right else "wrong result"
+
+    def _timed(
+        self, task: Task, baseline: Program, entrants: list[tuple[Knobs, Program]], turns: int
+    ) -> list[Record]:
+        if not entrants:
+            return []
+        try:
+            base, *times = self._runner.time([baseline, *[each for _, each in entrants]], turns)
+        except TensmithError as error:
+            if len(entrants) == 1:
+                return [Record(task.workload, self._key, entrants[0][0], error=f"timing: {error}")]
+            return [
+                r for entrant in entrants for r in self._timed(task, baseline, [entrant], turns)
+            ]
+        usual = statistics.median(base)
+        shares = np.median(np.divide(times, base), axis=1).tolist()
+        return [
+            Record(task.workload, self._key, knobs, share * usual, usual)
+            for (knobs, _), share in zip(entrants, shares, strict=True)
+        ]
+
+
+def _agree(got: Array, expected: Array) -> bool:
+    if got.shape != expected.shape or expected.dtype.kind != "f":
+        return np.array_equal(got, expected)
+    slack = _TOLERANCE * np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    return np.allclose(got, expected, 0, slack, equal_nan=True)

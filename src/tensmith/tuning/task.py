@@ -1,0 +1,70 @@
+"""What the tuner works on: a task has candidates, and each is built into a program."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from tensmith.core import dtypes
+from tensmith.core.dtypes import Array
+from tensmith.core.records import Knobs
+from tensmith.core.target import Target
+from tensmith.runtime.library import Library
+from tensmith.runtime.params import save_params
+
+
+@dataclass(frozen=True)
+class Program:
+    """A library of one function, and a ``.params`` file of its arguments, in order.
+
+    Argument number `weights` is timed as if `reuse_bytes` were read between two calls.
+    """
+
+    library: Path
+    arguments: Path
+    weights: int | None = None
+    reuse_bytes: int = 0
+
+    @staticmethod
+    def write(stem: Path, library: Library, arguments: Sequence[Array]) -> "Program":
+        program = Program(stem.with_suffix(".tar"), stem.with_suffix(".params"))
+        library.export_library(program.library)
+        program.arguments.write_bytes(save_params({str(i): x for i, x in enumerate(arguments)}))
+        return program
+
+    def delete(self) -> None:
+        self.library.unlink()
+        self.arguments.unlink()
+
+
+class Task:
+    """One distinct kernel. It is pickled for the workers, where `build` and `expected` run."""
+
+    workload: str  # its key in the log
+    nodes: tuple[str, ...] = ()
+    uses = 1
+
+    def candidates(self, target: Target, count: int) -> list[Knobs]:
+        """The default, and then the most promising others, up to `count` in all."""
+        raise NotImplementedError
+
+    def build(self, knobs: Knobs, target: Target, stem: Path) -> Program:
+        raise NotImplementedError
+
+    def expected(self, target: Target) -> list[Array]:
+        """What every program must write, found without any candidate's schedule."""
+        raise NotImplementedError
+
+
+def seeded(shape: Sequence[int], dtype: str, seed: int) -> Array:
+    """Positive, so that they suit a logarithm or a divisor. Integers are 0 or 1."""
+    random = np.random.default_rng(seed)
+    if dtypes.is_float(dtype):
+        return np.asarray(random.random(shape, "float32") + 2**-10, dtype)
+    return np.asarray(random.integers(0, 2, shape), dtype)
+
+
+def unwritten(shape: Sequence[int], dtype: str) -> Array:
+    """An output in which an element that the kernel misses shows."""
+    return np.full(shape, np.nan if dtypes.is_float(dtype) else 77).astype(dtype)
