@@ -97,7 +97,9 @@ def _specialised(
         return compile_graph(part.graph, target, groups=part.groups)
 
     inputs = [info for info in model.inputs if info.name not in values]
-    return SpecialisedModel(inputs, model.outputs, functools.partial(surroundings.run, build), need)
+    return SpecialisedModel(
+        inputs, model.outputs, lambda *more: surroundings.run(build, *more), need
+    )
 
 
 def compile_graph(

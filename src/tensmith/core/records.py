@@ -5,7 +5,7 @@ import json
 import math
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -78,12 +78,12 @@ _histories: ContextVar[tuple[History, ...]] = ContextVar("histories", default=()
 
 
 def apply_history_best(
-    records: PathLike | Iterable[PathLike] | None,
+    records: PathLike | Sequence[PathLike] | None,
 ) -> contextlib.AbstractContextManager[object]:
     """Inside the ``with`` block, compiles use the best choices in these tuning logs."""
-    paths = [records] if isinstance(records, str | os.PathLike) else records or ()
-    if not isinstance(paths, Iterable) or not all(
-        isinstance(path, str | os.PathLike) for path in (paths := list(paths))
+    paths = [records] if isinstance(records, str | os.PathLike) else records or []
+    if not isinstance(paths, list | tuple) or not all(
+        isinstance(p, str | os.PathLike) for p in paths
     ):
         raise TuningError("apply_history_best takes the path of a tuning log, or a list of them")
     return History(record for path in paths for record in read_log(path)).in_use()

@@ -71,7 +71,13 @@ class Search:
         after = before * best.share if before and best else before
         counts = len(records), sum(record.seconds is None for record in records)
         return Outcome(
-            task.workload, task.nodes, task.uses, *counts, before, after, best and best.knobs
+            task.workload,
+            task.nodes,
+            task.uses,
+            *counts,
+            before,
+            after,
+            best.knobs if best else None,
         )
 
     def withdraw(self, tasks: Sequence[Task], reason: str) -> None:

@@ -133,7 +133,7 @@ class TemplateTask(Task):
         """By the plain schedule."""
         _, tensors = self.kernel(Config({}))
         arrays = _arguments(tensors)
-        build(te.create_schedule(list(filter(_is_output, tensors))), tensors)(*arrays)
+        build(te.create_schedule([x for x in tensors if _is_output(x)]), tensors)(*arrays)
         return [x for x, tensor in zip(arrays, tensors, strict=True) if _is_output(tensor)]
 
 

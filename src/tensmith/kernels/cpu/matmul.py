@@ -131,7 +131,7 @@ class TiledMatmul(Template[MatMul]):
 
 
 def depth_block(data: TensorType, weight: TensorType, target: Target) -> int | None:
-    """A step to cut the depth by, if it is so long that threads had better share it than the result."""
+    """A step to cut the depth by, if threads had better share it than the result."""
     depth, rows = weight.shape[0], symbolic.product(data.shape[:-1])
     if weight.rank > 2 or not isinstance(depth, int) or symbolic.highest(rows) <= _FEW_ROWS:
         return None

@@ -165,7 +165,8 @@ class WinogradConv(Template[Conv]):
 
         sums, registers = (s[stage_tensor(s, name)] for name in ("sums", "registers"))
         sums.compute_at(stage, panels)
-        registers.compute_at(sums, tiles.cover_with_tiles(sums, *sums.leaf_axes[-2:], self.tile)[1])  # type: ignore[call-arg]
+        *_, patches, filters = sums.leaf_axes
+        registers.compute_at(sums, tiles.cover_with_tiles(sums, patches, filters, self.tile)[1])
         steps = tiles.accumulate_in_registers(registers)
         tiles.prefetch_weights(registers, steps, self.tile, self.blocking, 1)
 

@@ -103,7 +103,7 @@ def _finite_points(count: int) -> list[float]:
 
 def _vanishing_at(roots: Sequence[float]) -> list[float]:
     """The coefficients of the monic polynomial with these roots, lowest first."""
-    return np.polynomial.polynomial.polyfromroots(roots).tolist()  # type: ignore[no-any-return]
+    return list(map(float, np.polynomial.polynomial.polyfromroots(roots)))
 
 
 def _combine(terms: Sequence[Any], weights: Sequence[float]) -> Any:
