@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tensmith.core.dtypes import Array
 from tensmith.graph import Graph, Node, Op, TensorType, Value, origin
-from tensmith.ops.base import Primitive, require
+from tensmith.ops.base import Fusion, Primitive, require
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,19 @@ class Fused(Op):
 
     def evaluate(self, *inputs: Array) -> Sequence[Array]:
         return self.body.evaluate(*inputs)
+
+    def read_in_step(self) -> list[int]:
+        """The inputs of which each element is read only to make the same element of the result."""
+        result, elsewhere = self.body.outputs[0], set[Value]()
+        for node in reversed(self.body.nodes):
+            elementwise = getattr(node.op, "fusion", None) is Fusion.ELEMENTWISE
+            if not elementwise or node.outputs[0] in elsewhere:
+                elsewhere.update(node.inputs)
+        return [
+            position
+            for position, value in enumerate(self.body.inputs)
+            if value.type == result.type and value not in elsewhere
+        ]
 
     def structure(self) -> Hashable:
         """Equal for groups that compile to the same kernel."""

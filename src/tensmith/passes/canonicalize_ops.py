@@ -4,13 +4,16 @@ reshape(reshape(x))          ->    reshape(x)
 transpose(transpose(x))      ->    transpose(x), or x
 concat(concat(a, b), c)      ->    concat(a, b, c)
 conv(pad(x, 0), w)           ->    conv(x, w) with wider pads; likewise for pooling
+conv(x[.., 1], w[.., 3])     ->    conv(x, w[.., 1:2]), where the outer taps see only padding
 mul(transpose(x), scalar)    ->    transpose(mul(x, scalar)); likewise for reshapes
 sub(x, const)                ->    add(x, -const)
 """
 
 import dataclasses
 
-from tensmith.core import dtypes
+import numpy as np
+
+from tensmith.core import dtypes, symbolic
 from tensmith.graph import Graph, Node, Value, constant
 from tensmith.ops import arithmetic, shapes
 from tensmith.ops.base import permute
@@ -38,7 +41,8 @@ class CanonicalizeOps(Pass[Graph]):
                 ]
                 return op(*[piece for group in pieces for piece in group])
             if isinstance(op, Conv | WindowReduce):
-                return _absorb_padding(op, *inputs)
+                absorbed = _absorb_padding(op, *inputs)
+                return absorbed or (_drop_idle_taps(op, *inputs) if isinstance(op, Conv) else None)
             if op == Elementwise("sub") and inputs[1].data is not None:
                 negated = constant(-inputs[1].data) if dtypes.is_float(inputs[1].dtype) else None
                 return negated and arithmetic.add(inputs[0], negated)
@@ -92,4 +96,28 @@ def _absorb_padding(op: Conv | WindowReduce, x: Value, *others: Value) -> Value 
     pads = tuple((a + c, b + d) for (a, b), (c, d) in zip(op.sliding.pads, extra, strict=True))
     return dataclasses.replace(op, sliding=dataclasses.replace(op.sliding, pads=pads))(
         source, *others
+    )
+
+
+def _drop_idle_taps(op: Conv, x: Value, weight: Value) -> Value | None:
+    """Weights must be known to be finite, since infinity times the padding would be NaN."""
+    if weight.data is None or symbolic.symbols_in(
+        image := parts(x.shape, op.data_channels_last)[2]
+    ):
+        return None
+    sliding, window = op.sliding, static(weight.shape[2:])
+    counts = static(sliding.result_shape(image, window))
+    taps, pads = [], []
+    for axis, (size, (before, after)) in enumerate(zip(static(image), sliding.pads, strict=True)):
+        step, last = sliding.dilations[axis], window[axis] - 1
+        first_used = -(((counts[axis] - 1) * sliding.strides[axis] - before) // step)
+        start = max(min(first_used, before // step, last), 0)
+        stop = min(max((size - 1 + before) // step, last - after // step, start), last)
+        taps.append(slice(start, stop + 1))
+        pads.append((before - start * step, after - (last - stop) * step))
+    kept = weight.data[(..., *taps)]
+    if kept.shape == weight.shape or not np.isfinite(weight.data).all():
+        return None
+    return dataclasses.replace(op, sliding=dataclasses.replace(sliding, pads=tuple(pads)))(
+        x, constant(kept)
     )

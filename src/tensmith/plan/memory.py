@@ -9,6 +9,7 @@ from tensmith.core.abi import aligned
 from tensmith.graph import Graph, Node, Value
 from tensmith.graph.regions import RegionOp, map_regions
 from tensmith.ops.control import Loop
+from tensmith.ops.fused import Fused
 from tensmith.ops.host import Host
 from tensmith.ops.movement import static
 from tensmith.plan.storage import Home, find_homes, insert_copies
@@ -70,13 +71,34 @@ class _Planner:
             self._keep_special(node)
             for owner in (homes[value].owner for value in node.outputs):
                 if owner.node is not None and owner not in self._placed:
-                    self._take(owner)
+                    if donor := self._donor(node, deaths[step]):
+                        deaths[step].remove(donor)
+                        self._placed.add(owner)
+                        plan.offsets[owner] = plan.offsets[donor]
+                    else:
+                        self._take(owner)
                     deaths[last_use[owner]].append(owner)
             for region in node.op.regions if isinstance(node.op, RegionOp) else ():
                 self.place(region)
             self._release(deaths.pop(step, []))
         self._release(deaths[len(graph.nodes)])
         plan.arena_bytes = self._arena.size
+
+    def _donor(self, node: Node, dying: list[Value]) -> Value | None:
+        """A block that the result can overwrite, as a residual sum can its shortcut.
+
+        Its lines are then fetched once, where a fresh block's would be fetched just to be written.
+        """
+        homes, result = self.plan.homes, node.outputs[0]
+        if not self._reuse or not isinstance(node.op, Fused) or homes[result].owner is not result:
+            return None
+        owners = [homes[value].owner for value in node.inputs]
+        for position in node.op.read_in_step():
+            owner = owners[position]
+            fits = owner in self.plan.offsets and owner.type.nbytes == result.type.nbytes
+            if fits and owner in dying and owners.count(owner) == 1:
+                return owner
+        return None
 
     def _keep_special(self, node: Node) -> None:
         """Blocks that are swapped or replaced while running cannot be counted on by others."""

@@ -74,12 +74,19 @@ def recombine(dim: Dim) -> Dim:
     """Undo ``(x // c) * c + x % c``, which fused loops and reshapes leave in addresses."""
     for monomial, weight in terms_of(dim):
         for atom in monomial:
-            if isinstance(atom, Compound) and atom.kind == "%":
-                value, divisor = atom.args
-                others = product(other for other in monomial if other is not atom) * weight
+            if not isinstance(atom, Compound) or atom.kind not in ("%", "//"):
+                continue
+            value, divisor = atom.args
+            others = product(other for other in monomial if other is not atom) * weight
+            if atom.kind == "%":
                 joined = dim + others * (value - (value // divisor) * divisor - atom)
-                if _compound_count(joined) < _compound_count(dim):
-                    return recombine(joined)
+            elif isinstance(divisor, int) and weight % divisor == 0:
+                # A remainder may have been simplified further than its quotient.
+                joined = dim + others // divisor * (value - value % divisor - atom * divisor)
+            else:
+                continue
+            if _compound_count(joined) < _compound_count(dim):
+                return recombine(joined)
     return dim
 
 

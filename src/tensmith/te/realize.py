@@ -12,6 +12,7 @@ from tensmith.core.abi import ALIGNMENT
 from tensmith.core.errors import ScheduleError
 from tensmith.core.symbolic import Dim, Symbol
 from tensmith.te import loops
+from tensmith.te.algebra import recombine
 from tensmith.te.expr import (
     Axis,
     Buffer,
@@ -173,7 +174,8 @@ class _Realizer:
         def access(buffer: Buffer, indices: tuple[Dim, ...]) -> tuple[Buffer, tuple[Dim, ...]]:
             if buffer is not tensor:
                 return buffer, indices
-            return local, tuple([i - span.origin for i, span in zip(indices, region, strict=True)])
+            pairs = zip(indices, region, strict=True)
+            return local, tuple([recombine(i) - span.origin for i, span in pairs])
 
         both = loops.sequence(self._produce(stage, region, scope), body)
         return loops.Allocate(local, loops.redirect(both, access))
@@ -218,7 +220,7 @@ def _region_read(tensor: Tensor, body: loops.Stmt, scope: _Scope) -> list[Span] 
     if not reads:
         return None
     return [
-        span_read([indices[axis] for indices in reads], size, scope.symbols)
+        span_read([recombine(indices[axis]) for indices in reads], size, scope.symbols)
         for axis, size in enumerate(tensor.shape)
     ]
 

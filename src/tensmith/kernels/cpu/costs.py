@@ -1,8 +1,8 @@
 """The cost model: estimated cycles for matrix products on the register tile.
 
 It counts multiplications, and the bytes that come from beyond a core's own caches. Weights are
-taken to come from main memory, as they do in a network. The constants are fitted to what
-``benchmarks/calibrate.py`` measures.
+taken to come from main memory, as they do in a network. The constants are fitted to
+tuning logs of several networks, with AVX-512 and with AVX2.
 """
 
 import functools
@@ -17,7 +17,7 @@ from tensmith.kernels.cpu.tiles import Blocking, Tile, chunk_shape
 # Two multiply-adds and two loads a cycle, four cycles of latency: most cores since 2013.
 _PER_CYCLE, _LATENCY = 2, 4
 # Rows that are not evenly spaced each need an address register.
-MAX_ROWS, _MAX_SCATTERED_ROWS, MAX_VECTORS = 14, 8, 8
+MAX_ROWS, _MAX_SCATTERED_ROWS, MAX_VECTORS = 12, 8, 8
 _WAY_BYTES = 4096  # rows this far apart compete for one set of the first-level cache
 _TILES_TRIED = 4
 _LEAST_CHUNK = 128
@@ -61,6 +61,7 @@ class Product:
 def fits_registers(tile: Tile, lanes: int, target: Target) -> bool:
     vectors = tile.lanes // lanes
     spare = 1 if target.has_fused_multiply_add else 3  # the broadcast, and bare products
+    spare += 3 * (target.vector_registers > 16)  # LLVM spills from a long tile that fills them all
     held = vectors if tile.rows > 1 else 1
     return tile.rows * vectors + held + spare <= target.vector_registers
 
@@ -83,7 +84,7 @@ def tile_cycles(product: Product, tile: Tile, lanes: int, chunks: int = 1) -> fl
     total = 0.0
     for down, height in _pieces(product.rows, tile.rows):
         for across, width in _pieces(product.columns, tile.lanes):
-            vectors = -(-width // lanes)
+            vectors = width // lanes + (width % lanes).bit_count()
             step = max(height * vectors / _PER_CYCLE, (height + vectors) / _PER_CYCLE, _LATENCY)
             step += height * _ROW_READ + vectors * _VECTOR_READ
             ends = _TILE_START * chunks + height * vectors * _SUM_STORE * (2 * chunks - 1)
