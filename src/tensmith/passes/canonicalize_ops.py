@@ -115,7 +115,7 @@ def _drop_idle_taps(op: Conv, x: Value, weight: Value) -> Value | None:
         stop = min(max((size - 1 + before) // step, last - after // step, start), last)
         taps.append(slice(start, stop + 1))
         pads.append((before - start * step, after - (last - stop) * step))
-    kept = weight.data[(..., *taps)]
+    kept = weight.data[(slice(None), slice(None), *taps)]
     if kept.shape == weight.shape or not np.isfinite(weight.data).all():
         return None
     return dataclasses.replace(op, sliding=dataclasses.replace(sliding, pads=tuple(pads)))(

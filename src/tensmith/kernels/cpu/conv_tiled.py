@@ -61,19 +61,23 @@ class TiledConv(Template[Conv]):
 
     @staticmethod
     def candidates(geometry: Geometry, target: Target) -> Iterator[Candidate]:
-        conv, usual = geometry.conv, geometry.typical
+        usual, layer = geometry.typical, (geometry.conv, geometry.weight_shape)
         for staging in TiledConv.stagings(geometry):
-            product, before, per_row = _product(usual, staging), 0.0, 0.0
-            if staging == "whole":
-                (size,) = static((symbolic.product([usual.batch, *usual.padded_image]),))
-                copied = 2 * size * conv.groups * usual.depth * usual.itemsize
-                before = costs.LAUNCH + costs.shared_cycles(copied, target) / target.cores
-            elif staging == "task":
-                per_row = product.depth * usual.itemsize * _STAGED_BYTE
+            product = _product(usual, staging)
             for tile in costs.good_tiles(product, target, open_rows=usual != geometry):
                 for blocking in costs.blockings(product, tile, target, wide=staging == "task"):
-                    cycles = before + costs.product_cycles(product, tile, blocking, target, per_row)
-                    yield cycles, TiledConv(conv, geometry.weight_shape, tile, blocking, staging)
+                    template = TiledConv(*layer, tile, blocking, staging)
+                    yield template._cycles(usual, product, target), template
+
+    def _cycles(self, geometry: Geometry, product: costs.Product, target: Target) -> float:
+        before = per_row = 0.0
+        if self.staging == "whole":
+            (pixels,) = static((symbolic.product([geometry.batch, *geometry.padded_image]),))
+            copy = pixels * self.plain.groups * geometry.depth * geometry.itemsize
+            before = costs.LAUNCH + costs.shared_cycles(2 * copy, target) / target.cores
+        elif self.staging == "task":
+            per_row = product.depth * geometry.itemsize * _STAGED_BYTE
+        return before + costs.product_cycles(product, self.tile, self.blocking, target, per_row)
 
     def pack(self, weight: Value) -> Value:
         return pack_filters(weight, self.plain.groups, self.tile.lanes)

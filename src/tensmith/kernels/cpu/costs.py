@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tensmith.core import dtypes
+from tensmith.core.abi import ALIGNMENT
 from tensmith.core.target import Target
 from tensmith.kernels.cpu.loops import even_step, vector_lanes
 from tensmith.kernels.cpu.tiles import Blocking, Tile, chunk_shape
@@ -22,15 +23,20 @@ _WAY_BYTES = 4096  # rows this far apart compete for one set of the first-level 
 _TILES_TRIED = 4
 _LEAST_CHUNK = 128
 
-_ROW_READ, _VECTOR_READ = 0.03, 0.06  # cycles that a load costs even when it is hidden
-_TILE_START, _SUM_STORE = 30.0, 1.5
-_TASK_START = 100.0
-LAUNCH = 3000.0
-_MEMORY_BYTE = 0.24  # cycles for one core to fetch a byte
-_SHARED_BYTE = 0.12
-_FITS, _THRASHES = 0.6, 1.4  # shares of the second-level cache
-_OVERLAP = 3.0
-_SLACK = 0.1  # of a task, by which threads finish apart
+_ROW_READ, _VECTOR_READ = 0.2, 0.2  # cycles that a load costs even when it is hidden
+_SECOND_LEVEL_BYTE = 0.0015  # likewise, for a byte that the first-level cache does not keep
+_TILE_START, _SUM_STORE = 50.0, 1.0
+_TASK_START = 70.0
+LAUNCH = 20000.0
+MEMORY_BYTE = 0.28  # cycles for one core to fetch a byte
+_SHARED_BYTE = 0.055
+_REREAD_BYTE = 0.13  # of weights, from the last-level cache
+_PREFETCHED_BYTE = 0.02
+_HANDED_BYTE = 0.12  # more, for one that another core has just written
+_WRITTEN_RUN, _SPLIT_LINE = 11.0, 4.0  # for each piece of a row of results
+_FITS, _THRASHES = 0.55, 1.3  # shares of the second-level cache
+_OVERLAP = 2.7
+_SLACK = 0.08  # of a task, by which threads finish apart
 
 
 @dataclass(frozen=True)
@@ -75,18 +81,21 @@ def good_tiles(product: Product, target: Target, open_rows: bool = False) -> lis
     for width in range(lanes, min(MAX_VECTORS * lanes, product.columns + lanes - 1) + 1, lanes):
         tiles = [Tile(rows, width) for rows in range(1, min(most, product.rows) + 1)]
         fitting = [tile for tile in tiles if fits_registers(tile, lanes, target)]
-        found += sorted((tile_cycles(product, tile, lanes), tile) for tile in fitting)[:1]
+        found += sorted((tile_cycles(product, tile, target), tile) for tile in fitting)[:1]
     return [tile for _, tile in sorted(found)[:_TILES_TRIED]]
 
 
-def tile_cycles(product: Product, tile: Tile, lanes: int, chunks: int = 1) -> float:
+def tile_cycles(product: Product, tile: Tile, target: Target, chunks: int = 1) -> float:
     """For one product, with everything in cache."""
-    total = 0.0
+    lanes, size, total = vector_lanes(target, product.dtype), product.itemsize, 0.0
+    chunk = product.depth // chunks * (tile.lanes + tile.rows) * size
+    lost = min(max(chunk / target.l1_bytes * 2 - 1, 0), 1)
     for down, height in _pieces(product.rows, tile.rows):
         for across, width in _pieces(product.columns, tile.lanes):
             vectors = width // lanes + (width % lanes).bit_count()
             step = max(height * vectors / _PER_CYCLE, (height + vectors) / _PER_CYCLE, _LATENCY)
             step += height * _ROW_READ + vectors * _VECTOR_READ
+            step += (height + width * lost) * size * _SECOND_LEVEL_BYTE
             ends = _TILE_START * chunks + height * vectors * _SUM_STORE * (2 * chunks - 1)
             total += down * across * (step * product.depth + ends)
     return total
@@ -116,9 +125,9 @@ def blockings(product: Product, tile: Tile, target: Target, wide: bool) -> Itera
 
 
 def _chunk_counts(product: Product, tile: Tile, target: Target) -> list[int]:
-    """The fewest that bring a chunk of a panel down to a 16th, and a 4th, of the cache."""
+    """The fewest that bring a chunk of a panel down to a 32nd, and an 8th, of the cache."""
     panel_bytes, counts = product.depth * tile.lanes * product.itemsize, set()
-    for share in (16, 4):
+    for share in (32, 8):
         least = -(-panel_bytes * share // target.l2_bytes)
         tried = range(least, min(2 * least, product.depth // _LEAST_CHUNK) + 1)
         counts.add(next((n for n in tried if chunk_shape(product.depths, n)), 1))
@@ -146,12 +155,16 @@ def product_cycles(
     shared = (
         inputs * tasks.input_reads(per_panel, per_task)
         + results * (1 + spilled)
-        + weights * tasks.weight_rereads(misses(weights + block + sums, target))
         + weights * (product.rows / tile.rows - tasks.down) * misses(2 * chunk, target)
     )
-    compute = tile_cycles(product, tile, vector_lanes(target, product.dtype), chunks)
-    cycles = overlapped(compute, tasks.streaming(weights)) + shared_cycles(shared, target)
-    return tasks.elapsed(cycles + staging * product.rows * tasks.across) + chunk * _MEMORY_BYTE
+    compute = tile_cycles(product, tile, target, chunks)
+    cycles = tasks.with_weights(compute, weights, block + sums) + shared_cycles(shared, target)
+    cycles += handed_cycles(inputs * (tasks.sharers() - 1), target)
+    splits_lines = tile.lanes * size % ALIGNMENT > 0
+    cycles += (
+        product.rows * product.columns / tile.lanes * (_WRITTEN_RUN + _SPLIT_LINE * splits_lines)
+    )
+    return tasks.elapsed(cycles + staging * product.rows * tasks.across) + chunk * MEMORY_BYTE
 
 
 class Tasks:
@@ -161,20 +174,26 @@ class Tasks:
         self.rows = min(blocking.rows, product.rows)
         self.columns = min(blocking.panels * tile.lanes, product.columns)
         self.down, self.across = -(-product.rows // self.rows), -(-product.columns // self.columns)
-        self._product, self._cores = product, target.cores
+        self._product, self._target, self._cores = product, target, target.cores
         self._panels = -(-product.columns // tile.lanes)
         self._readers = min(self.down, -(-target.cores // product.count))
 
-    def streaming(self, weight_bytes: float) -> float:
-        """Every core that takes some of the rows fetches the weights for itself."""
-        return weight_bytes * self._readers * _MEMORY_BYTE
+    def with_weights(self, compute: float, weights: int, others: int) -> float:
+        """Multiplying while weights arrive. `others` are the bytes that share the cache with them.
 
-    def weight_rereads(self, missed: float) -> float:
-        return (self.down - self._readers) * missed
+        Every core that takes some of the rows fetches the weights for itself.
+        """
+        again = (self.down - self._readers) * misses(weights + others, self._target)
+        streaming = self._readers * MEMORY_BYTE + again * _REREAD_BYTE * _distance(self._target)
+        return overlapped(compute + weights * self.down * _PREFETCHED_BYTE, weights * streaming)
+
+    def sharers(self) -> int:
+        """How many cores read each row."""
+        return min(self.across, -(-self._cores // (self._product.count * self.down)))
 
     def input_reads(self, per_panel: float, per_task: float) -> float:
         """The arguments are the shares of the rows that are gone by the next panel, and task."""
-        cores = min(self.across, -(-self._cores // (self._product.count * self.down)))
+        cores = self.sharers()
         return cores + (self.across - cores) * per_task + (self._panels - self.across) * per_panel
 
     def elapsed(self, cycles: float) -> float:
@@ -192,8 +211,18 @@ def misses(working_set: float, target: Target) -> float:
 
 
 def shared_cycles(size: float, target: Target) -> float:
-    """For bytes from the last-level cache, which on AMD's processors is much the nearer."""
-    return size * _SHARED_BYTE / (2 if target.cpu.startswith("znver") else 1)
+    """For activations from the last-level cache."""
+    return size * _SHARED_BYTE * _distance(target)
+
+
+def _distance(target: Target) -> float:
+    """AMD's last-level cache is much nearer to its cores than that of Intel's servers."""
+    return 0.5 if target.cpu.startswith("znver") else 1
+
+
+def handed_cycles(size: float, target: Target) -> float:
+    """For bytes that one core writes and another reads."""
+    return size * _HANDED_BYTE * (1 - 1 / target.cores)
 
 
 def overlapped(compute: float, streaming: float) -> float:

@@ -179,15 +179,22 @@ def prefetch_weights(
     """Each tile fetches its share of the next chunk, which arrives while this one is multiplied."""
     op = stage.require_compute("prefetch")
     (*_, row, column), runs = op.axis, blocking.rows // tile.rows
-    if runs == 1:
-        return  # the processor's own prefetching does as well with a single stream
+    if blocking.rows == 1:
+        return  # each weight is read once, at full speed, and prefetches would only compete
     (weights,) = [x for x in loads(op.body) if column.symbol in symbolic.symbols_in(x.indices)]
     sizes = [axis.extent for axis in op.reduce_axis]
     depth, position = symbolic.product(sizes), ravel([a.value for a in op.reduce_axis], sizes)
     first = {axis.symbol: 0 for axis in op.reduce_axis}
     *chunk, _ = (symbolic.substitute(index, first) for index in weights.indices)
-    share, run = -(-tile.lanes // runs), row.value % blocking.rows // tile.rows
-    ahead = distance * depth * tile.lanes + (run * depth + position) * share
     unrolled = int(symbolic.highest(stage.leaf_axes[-3].extent))
-    for line in range(0, share * unrolled, ALIGNMENT // dtypes.itemsize(op.body.dtype)):
-        stage.prefetch(Load(weights.buffer, (*chunk, ahead + line)), steps)
+    line = ALIGNMENT // dtypes.itemsize(op.body.dtype)
+    # Several streams, each in pages of its own, draw more from memory than one.
+    streams = -(-tile.lanes * unrolled // (runs * line))
+    share, run = (
+        -(-tile.lanes * unrolled // (runs * streams)),
+        row.value % blocking.rows // tile.rows,
+    )
+    for stream in range(streams):
+        step = ((run * streams + stream) * depth + position) // unrolled
+        ahead = distance * depth * tile.lanes + step * share
+        stage.prefetch(Load(weights.buffer, (*chunk, ahead)), steps)

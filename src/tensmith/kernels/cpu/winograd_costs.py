@@ -21,9 +21,9 @@ _LEAST_CHANNELS = 8
 _SIDES_TRIED, _TILES_TRIED = 4, 3
 
 # Cycles for each vector that a pass writes: a part that is fixed, and one for each input.
-_PASS_VECTOR, _PASS_INPUT = 1.0, 0.15
-_SPREAD_BYTE, _GATHER_BYTE = 0.06, 0.04  # through the second-level cache
-_PATCH_START = 30.0
+_PASS_VECTOR, _PASS_INPUT = 0.5, 0.3
+_SPREAD_BYTE, _GATHER_BYTE = 0.095, 0.022  # through the second-level cache
+_PATCH_START = 20.0
 
 
 def legal_sides(geometry: Geometry) -> list[tuple[int, ...]]:
@@ -105,7 +105,7 @@ class _Plan:
         product = self.product
         compute = self._points * product.rows * product.depth * product.columns / self._lanes / 2
         transforms = product.rows * (self._spread + self._gather)
-        return costs.overlapped(compute, self._weights * costs._MEMORY_BYTE) + transforms
+        return costs.overlapped(compute, self._weights * costs.MEMORY_BYTE) + transforms
 
     def cycles(self, tile: Tile, blocking: Blocking, staging: str) -> float:
         product, target, geometry = self.product, self._target, self._geometry
@@ -125,17 +125,14 @@ class _Plan:
             cycles += product.rows * self._spread * tasks.across
         else:
             shared += product.rows * patch * reads
+            cycles += costs.handed_cycles(product.rows * patch * tasks.sharers() * 2, target)
             spreading = product.rows * self._spread + costs.shared_cycles(
                 inputs + product.rows * patch, target
             )
             before = costs.LAUNCH + spreading * product.count / target.cores
-        again = self._weights * tasks.weight_rereads(
-            costs.misses(self._weights + spread + sums, target)
-        )
-        streaming = tasks.streaming(self._weights) + costs.shared_cycles(again, target)
-        compute = self._points * costs.tile_cycles(product, tile, self._lanes)
-        cycles += costs.overlapped(compute, streaming) + costs.shared_cycles(shared, target)
-        return before + tasks.elapsed(cycles)
+        compute = self._points * costs.tile_cycles(product, tile, target)
+        cycles += tasks.with_weights(compute, self._weights, spread + sums)
+        return before + tasks.elapsed(cycles + costs.shared_cycles(shared, target))
 
 
 def _pass_cycles(passes: list[tuple[int, int]]) -> float:
