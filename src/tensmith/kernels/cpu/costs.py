@@ -28,13 +28,15 @@ _SECOND_LEVEL_BYTE = 0.0015  # likewise, for a byte that the first-level cache d
 _TILE_START, _SUM_STORE = 50.0, 1.0
 _TASK_START = 70.0
 LAUNCH = 20000.0
-MEMORY_BYTE = 0.28  # cycles for one core to fetch a byte
+_MEMORY_BYTE = 0.28  # cycles for one core to fetch a byte
 _SHARED_BYTE = 0.055
-_REREAD_BYTE = 0.13  # of weights, from the last-level cache
+_REREAD_BYTE = 0.11  # of weights, from the last-level cache
+_SPILLED_BYTE = 0.1
 _PREFETCHED_BYTE = 0.02
 _HANDED_BYTE = 0.12  # more, for one that another core has just written
 _WRITTEN_RUN, _SPLIT_LINE = 11.0, 4.0  # for each piece of a row of results
 _FITS, _THRASHES = 0.55, 1.3  # shares of the second-level cache
+_LAST_LEVEL_SHARE = 6.0  # what a core can count on, in second-level caches
 _OVERLAP = 2.7
 _SLACK = 0.08  # of a task, by which threads finish apart
 
@@ -164,7 +166,7 @@ def product_cycles(
     cycles += (
         product.rows * product.columns / tile.lanes * (_WRITTEN_RUN + _SPLIT_LINE * splits_lines)
     )
-    return tasks.elapsed(cycles + staging * product.rows * tasks.across) + chunk * MEMORY_BYTE
+    return tasks.elapsed(cycles + staging * product.rows * tasks.across) + chunk * _MEMORY_BYTE
 
 
 class Tasks:
@@ -183,8 +185,10 @@ class Tasks:
 
         Every core that takes some of the rows fetches the weights for itself.
         """
-        again = (self.down - self._readers) * misses(weights + others, self._target)
-        streaming = self._readers * MEMORY_BYTE + again * _REREAD_BYTE * _distance(self._target)
+        missed = misses(weights + others, self._target)
+        kept = min(max(self._target.l2_bytes * _FITS - others, 0) / weights, 1)
+        again = (self.down - self._readers) * missed * (1 - kept)
+        streaming = self._readers * _MEMORY_BYTE + again * _REREAD_BYTE * _distance(self._target)
         return overlapped(compute + weights * self.down * _PREFETCHED_BYTE, weights * streaming)
 
     def sharers(self) -> int:
@@ -213,6 +217,12 @@ def misses(working_set: float, target: Target) -> float:
 def shared_cycles(size: float, target: Target) -> float:
     """For activations from the last-level cache."""
     return size * _SHARED_BYTE * _distance(target)
+
+
+def spill_cycles(size: float, working_set: float, target: Target) -> float:
+    """For scratch that overflows the second-level cache, and in the end the last-level one."""
+    beyond = misses(working_set / _LAST_LEVEL_SHARE, target)
+    return size * (_SPILLED_BYTE * _distance(target) * (1 - beyond) + _MEMORY_BYTE * beyond)
 
 
 def _distance(target: Target) -> float:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from tensmith.core.target import Target
 from tensmith.kernels.cpu import costs
 from tensmith.kernels.cpu.conv_geometry import Geometry
-from tensmith.kernels.cpu.loops import vector_lanes
+from tensmith.kernels.cpu.loops import even_step, vector_lanes
 from tensmith.kernels.cpu.tiles import Blocking, Tile
 from tensmith.kernels.cpu.winograd import WinogradConv, patch_grid
 from tensmith.kernels.cpu.winograd_forms import forms
@@ -24,6 +24,9 @@ _SIDES_TRIED, _TILES_TRIED = 4, 3
 _PASS_VECTOR, _PASS_INPUT = 0.5, 0.3
 _SPREAD_BYTE, _GATHER_BYTE = 0.095, 0.022  # through the second-level cache
 _PATCH_START = 20.0
+_PASSING_SHARE = 0.15  # of weights that stream through the cache, which pushes scratch out
+# No cost in time: it keeps a package from growing for a gain that is hardly there.
+_STORED_BYTE = 0.02
 
 
 def legal_sides(geometry: Geometry) -> list[tuple[int, ...]]:
@@ -53,27 +56,20 @@ def legal_sides(geometry: Geometry) -> list[tuple[int, ...]]:
 
 
 def candidates(geometry: Geometry, target: Target) -> Iterator[Candidate]:
-    usual = geometry.typical
+    usual, layer = geometry.typical, (geometry.conv, geometry.weight_shape)
     plans = [_Plan(usual, sides, target) for sides in legal_sides(geometry)]
-    for plan in sorted(plans, key=_Plan.least_cycles)[:_SIDES_TRIED]:
+    for plan in sorted(plans, key=_Plan.rough_cycles)[:_SIDES_TRIED]:
         for tile in costs.good_tiles(plan.product, target, usual != geometry)[:_TILES_TRIED]:
-            panels = -(-geometry.filters // tile.lanes)
-            for rows in costs.row_blocks(plan.product.rows, tile, target.cores):
-                widths = {panels, -(-panels // target.cores)}
-                choices = [(width, "task") for width in sorted(widths)] + [(1, "whole")] * (
-                    panels > 1
-                )
-                for width, staging in choices:
-                    knobs = plan.sides, tile, Blocking(rows, width), staging
-                    template = WinogradConv(geometry.conv, geometry.weight_shape, *knobs)
-                    yield plan.cycles(*knobs[1:]), template
+            for blocking, staging in plan.blockings(tile):
+                template = WinogradConv(*layer, plan.sides, tile, blocking, staging)
+                yield plan.cycles(tile, blocking, staging), template
 
 
 class _Plan:
     """One choice of sides. Sizes are those of one group, and transforms those of one patch."""
 
     def __init__(self, geometry: Geometry, sides: tuple[int, ...], target: Target) -> None:
-        self.sides, self._target, self._geometry = sides, target, geometry
+        self.sides, self._target = sides, target
         axes = list(zip(sides, geometry.window, geometry.conv.sliding.strides, strict=True))
         along = [forms(size, stride)[side] for side, size, stride in axes if side > 1]
         taps = math.prod(size for side, size, _ in axes if side == 1)
@@ -90,6 +86,9 @@ class _Plan:
             row_bytes,
         )
         self._weights = self._points * row_bytes * geometry.filters
+        batch, pixels, *image = static((geometry.batch, geometry.pixels, *geometry.image))
+        self._inputs = batch * math.prod(image) * geometry.depth * size
+        self._results = batch * pixels * geometry.filters * size
         spread = _pass_cycles([(form.span, form.points) for form in along])
         gather = _pass_cycles([(form.points, form.side) for form in along])
         moved = self._points * target.vector_bytes
@@ -101,38 +100,45 @@ class _Plan:
             -(-geometry.filters // self._lanes) * (gather + moved * _GATHER_BYTE) + _PATCH_START
         )
 
-    def least_cycles(self) -> float:
-        product = self.product
-        compute = self._points * product.rows * product.depth * product.columns / self._lanes / 2
-        transforms = product.rows * (self._spread + self._gather)
-        return costs.overlapped(compute, self._weights * costs.MEMORY_BYTE) + transforms
+    def blockings(self, tile: Tile) -> Iterator[tuple[Blocking, str]]:
+        panels, cores = -(-self.product.columns // tile.lanes), self._target.cores
+        for rows in costs.row_blocks(self.product.rows, tile, cores):
+            for width in sorted({panels, -(-panels // cores)}):
+                yield Blocking(rows, width), "task"
+            if panels > 1:
+                yield Blocking(rows, 1), "whole"
+
+    def rough_cycles(self) -> float:
+        """With one tile and few blockings, to choose which sides deserve a closer look."""
+        patches, lanes = self.product.rows, 2 * self._lanes
+        tile = Tile(even_step(patches, self._target.vector_registers * 3 // 8), lanes)
+        panels, runs = -(-self.product.columns // lanes), -(-patches // tile.rows)
+        choices = [(Blocking(tile.rows * count, panels), "task") for count in (2, 5)]
+        choices.append((Blocking(tile.rows * even_step(runs, 10), 1), "whole"))
+        return min(self.cycles(tile, *choice) for choice in choices)
 
     def cycles(self, tile: Tile, blocking: Blocking, staging: str) -> float:
-        product, target, geometry = self.product, self._target, self._geometry
-        tasks, size = costs.Tasks(product, tile, blocking, target), geometry.itemsize
-        patch = self._points * product.row_bytes
-        spread, panel = tasks.rows * patch, patch * tile.lanes
-        sums = tasks.rows * self._points * tile.lanes * size
-        batch, pixels, *image = static((geometry.batch, geometry.pixels, *geometry.image))
-        inputs = batch * math.prod(image) * geometry.depth * size
-        results = batch * pixels * geometry.filters * size
-        missed = costs.misses(spread + sums + panel, target)
-        reads = tasks.input_reads(missed, missed)
-        shared = results + 2 * missed * product.rows * self._points * product.columns * size
-        cycles, before = product.rows * self._gather, 0.0
+        product, target = self.product, self._target
+        tasks, patch = costs.Tasks(product, tile, blocking, target), self._points * product.row_bytes
+        column = self._points * product.itemsize
+        scratch = tasks.rows * (patch + column * tile.lanes)
+        missed = costs.misses(scratch + patch * tile.lanes * _PASSING_SHARE, target)
+        spread, sums = product.rows * patch, product.rows * column * product.columns
+        spilled = (2 * sums + spread * (tasks.input_reads(missed, missed) - 1)) * missed
+        spreading = product.rows * self._spread + costs.shared_cycles(self._inputs, target)
+        cycles, before = product.rows * self._gather + costs.shared_cycles(self._results, target), 0.0
         if staging == "task":
-            shared += inputs * tasks.across + product.rows * patch * missed * (reads + 1)
-            cycles += product.rows * self._spread * tasks.across
+            cycles += spreading * tasks.across
+            spilled += 2 * spread * missed * tasks.across
         else:
-            shared += product.rows * patch * reads
-            cycles += costs.handed_cycles(product.rows * patch * tasks.sharers() * 2, target)
-            spreading = product.rows * self._spread + costs.shared_cycles(
-                inputs + product.rows * patch, target
-            )
+            cycles += costs.handed_cycles(2 * spread * tasks.sharers(), target)
+            scratch += (whole := spread * product.count // target.cores) - tasks.rows * patch
+            spilled += 2 * spread * costs.misses(whole, target)
             before = costs.LAUNCH + spreading * product.count / target.cores
         compute = self._points * costs.tile_cycles(product, tile, target)
-        cycles += tasks.with_weights(compute, self._weights, spread + sums)
-        return before + tasks.elapsed(cycles + costs.shared_cycles(shared, target))
+        cycles += tasks.with_weights(compute, self._weights, scratch)
+        cycles += costs.spill_cycles(spilled, scratch, target) + self._weights * _STORED_BYTE
+        return before + tasks.elapsed(cycles)
 
 
 def _pass_cycles(passes: list[tuple[int, int]]) -> float:
