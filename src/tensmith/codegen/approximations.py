@@ -44,29 +44,41 @@ def _power_of_two(exponent: Expr) -> Expr:
     return Call("bitcast", (call("shl", exponent + 127, 23),), "float32")
 
 
-def _exp(x: Expr) -> Expr:
-    x = call("min", call("max", x, -104.0), 89.0)
+def _exp_parts(x: Expr) -> tuple[Expr, Expr]:
+    """A factor near 1, and the power of two that it is to be scaled by."""
     shifted = x * _LOG2_E + _ROUNDER
     whole = shifted - _ROUNDER
     r = x - whole * _LN2_HIGH - whole * _LN2_LOW
     exponent = Call("bitcast", (shifted,), "int32") - _ROUNDER_BITS
+    return _polynomial(r, _EXP) * (r * r) + r + 1.0, exponent
+
+
+def _exp(x: Expr) -> Expr:
+    # Intel's processors are very slow to underflow, and masked attention scores all would.
+    vanishes = x < -104.0
+    factor, exponent = _exp_parts(call("select", vanishes, 0.0, call("min", x, 89.0)))
     # Scaling in two steps reaches both the subnormal results and infinity.
     half = call("shr", exponent, 1)
-    unscaled = _polynomial(r, _EXP) * (r * r) + r + 1.0
-    return unscaled * _power_of_two(half) * _power_of_two(exponent - half)
+    result = factor * _power_of_two(half) * _power_of_two(exponent - half)
+    return call("select", vanishes, 0.0, result)
+
+
+def _moderate_exp(x: Expr) -> Expr:
+    factor, exponent = _exp_parts(x)
+    return factor * _power_of_two(exponent)
 
 
 def _tanh(x: Expr) -> Expr:
-    size, square = abs(x), x * x
+    size, square = call("min", abs(x), 10.0), x * x
     near = _polynomial(square, _TANH) * square * size + size
-    far = 1.0 - 2.0 / (_exp(size + size) + 1.0)
+    far = 1.0 - 2.0 / (_moderate_exp(size + size) + 1.0)
     return call("copysign", call("select", size < 0.625, near, far), x)
 
 
 def _erf(x: Expr) -> Expr:
     size = call("min", abs(x), 4.0)
     near = _polynomial(size * size, _ERF) * size + size
-    far = 1.0 - _exp(_polynomial(size - 1.0, _LOG_ERFC))
+    far = 1.0 - _moderate_exp(_polynomial(size - 1.0, _LOG_ERFC))
     return call("copysign", call("select", size < 1.0, near, far), x)
 
 

@@ -125,7 +125,7 @@ class Softmax(Composite):
         if self.log:
             return shifted - _log_of_powers(shifted, axes)
         powers = exp(shifted)
-        return powers / reduce("sum", powers, axes)
+        return powers * (1 / reduce("sum", powers, axes))
 
 
 def half_softmax(x: Value, axis: int) -> Value:

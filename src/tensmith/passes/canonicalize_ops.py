@@ -7,6 +7,7 @@ conv(pad(x, 0), w)           ->    conv(x, w) with wider pads; likewise for pool
 conv(x[.., 1], w[.., 3])     ->    conv(x, w[.., 1:2]), where the outer taps see only padding
 mul(transpose(x), scalar)    ->    transpose(mul(x, scalar)); likewise for reshapes
 sub(x, const)                ->    add(x, -const)
+div(x, sqrt(statistic))      ->    mul(x, 1 / sqrt(statistic)); likewise for GELU's erf(x / const)
 """
 
 import dataclasses
@@ -46,6 +47,15 @@ class CanonicalizeOps(Pass[Graph]):
             if op == Elementwise("sub") and inputs[1].data is not None:
                 negated = constant(-inputs[1].data) if dtypes.is_float(inputs[1].dtype) else None
                 return negated and arithmetic.add(inputs[0], negated)
+            if op == Elementwise("div") and inputs[1].op == Elementwise("sqrt"):
+                repeated = inputs[1].shape != node.outputs[0].shape
+                return inputs[0] * (1 / inputs[1]) if repeated else None
+            if op == Elementwise("erf") and inputs[0].op == Elementwise("div"):
+                x, divisor = inputs[0].operands
+                moderate = divisor.data is not None and np.all(
+                    (divisor.data > 0.1) & (divisor.data < 10)
+                )
+                return op(x * (1 / divisor)) if moderate and uses[node.inputs[0]] == 1 else None
             return _merge_moves(op, inputs[0]) if isinstance(op, Reshape | Transpose) else None
 
         return graph.rewrite(canonical)

@@ -97,10 +97,10 @@ def _schedule_reduction(
     if work == 0 or not taps:
         return
     if _runs_along(reduction.source, taps[-1]) and symbolic.highest(taps[-1].extent) >= 2 * lanes:
-        partial = reduce_in_lanes(s, total, lanes)
+        partials = reduce_in_lanes(s, total, lanes)
         position = share_among_threads(stage, [*outer, last], work)
-        inner.compute_at(stage, position)
-        partial.compute_at(stage, position)
+        for each in (inner, *partials):
+            each.compute_at(stage, position)
         return
     # Several vectors of results at a time: independent sums, and one border test for them all.
     along = next((axis for axis in reversed(kept) if axis.extent != 1), None)
@@ -118,9 +118,12 @@ def _schedule_reduction(
         inner.unroll(sliding[-1])
 
 
-def reduce_in_lanes(s: te.Schedule, total: te.Tensor, lanes: int) -> te.Stage:
-    """Keep partial results in the lanes of a few vectors, and return their stage."""
-    stage = s[total]
+def reduce_in_lanes(s: te.Schedule, total: te.Tensor, lanes: int) -> list[te.Stage]:
+    """Keep partial results in the lanes of a few vectors, and return their stages.
+
+    The lanes are then folded a quarter at a time: one by one, they would outlast a short row.
+    """
+    stage, partials = s[total], list[te.Stage]()
     length = stage.leaf_axes[-1].extent
     vectors = (
         2
@@ -128,15 +131,21 @@ def reduce_in_lanes(s: te.Schedule, total: te.Tensor, lanes: int) -> te.Stage:
         else 4
         if length >= 32 * lanes
         else 2
-        if length >= 8 * lanes
+        if length >= 16 * lanes
         else 1
     )
-    partial = s[s.rfactor(total, stage.split(stage.leaf_axes[-1], lanes * vectors)[1], -1)]
-    lane = partial.leaf_axes[total.ndim]
-    partial.reorder(*partial.leaf_axes[total.ndim + 1 :], lane)
-    partial.vectorize(lane)
+    width = lanes * vectors
+    while width > 2 or not partials:
+        partial = s[s.rfactor(total, stage.split(stage.leaf_axes[-1], width)[1], -1)]
+        lane, *steps = partial.leaf_axes[total.ndim :]
+        partial.reorder(*steps, lane)
+        partial.vectorize(lane)
+        if partials:
+            partial.unroll(steps[-1])
+        partials.append(partial)
+        width //= 4
     stage.unroll(stage.leaf_axes[-1])
-    return partial
+    return partials
 
 
 def _reduction(s: te.Schedule, load: Load) -> Reduce | None:

@@ -60,7 +60,8 @@ def schedule(
         inner = s[tensors[value]]
         inner.compute_at(stage, row)
         if along_rows and isinstance(op, Reduce):
-            reduce_in_lanes(s, tensors[value], lanes).compute_at(stage, row)
+            for partial in reduce_in_lanes(s, tensors[value], lanes):
+                partial.compute_at(stage, row)
         elif value.shape[last] != 1:
             _, step = inner.split(inner.leaf_axes[last], int(symbolic.highest(lane.extent)))
             inner.reorder(*[axis for axis in inner.leaf_axes if axis is not step], step)

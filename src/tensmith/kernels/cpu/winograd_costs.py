@@ -119,14 +119,20 @@ class _Plan:
 
     def cycles(self, tile: Tile, blocking: Blocking, staging: str) -> float:
         product, target = self.product, self._target
-        tasks, patch = costs.Tasks(product, tile, blocking, target), self._points * product.row_bytes
+        tasks, patch = (
+            costs.Tasks(product, tile, blocking, target),
+            self._points * product.row_bytes,
+        )
         column = self._points * product.itemsize
         scratch = tasks.rows * (patch + column * tile.lanes)
         missed = costs.misses(scratch + patch * tile.lanes * _PASSING_SHARE, target)
         spread, sums = product.rows * patch, product.rows * column * product.columns
         spilled = (2 * sums + spread * (tasks.input_reads(missed, missed) - 1)) * missed
         spreading = product.rows * self._spread + costs.shared_cycles(self._inputs, target)
-        cycles, before = product.rows * self._gather + costs.shared_cycles(self._results, target), 0.0
+        cycles, before = (
+            product.rows * self._gather + costs.shared_cycles(self._results, target),
+            0.0,
+        )
         if staging == "task":
             cycles += spreading * tasks.across
             spilled += 2 * spread * missed * tasks.across
