@@ -68,6 +68,11 @@ def _moderate_exp(x: Expr) -> Expr:
     return factor * _power_of_two(exponent)
 
 
+def _flushed_exp(x: Expr) -> Expr:
+    """For x <= 0. Results below 1e-30 are zero."""
+    return call("select", x < -69.0, 0.0, _moderate_exp(call("max", x, -70.0)))
+
+
 def _tanh(x: Expr) -> Expr:
     size, square = call("min", abs(x), 10.0), x * x
     near = _polynomial(square, _TANH) * square * size + size
@@ -102,6 +107,7 @@ FLOAT32_FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {
     "exp": _exp,
     "tanh": _tanh,
     "erf": _erf,
+    "flushed_exp": _flushed_exp,
     "fast_exp": _fast_exp,
     "fast_tanh": _fast_tanh,
     "fast_erf": _fast_erf,

@@ -27,6 +27,7 @@ PASS_LEVELS = {
     "CanonicalizeCast": 3,
     "ConvertLayout": 3,
     "Winograd": 3,
+    "FuseAttention": 3,
     "CombineParallelConv2D": 4,
     "CombineParallelDense": 4,
     "CombineParallelBatchMatmul": 4,

@@ -152,10 +152,12 @@ class Node:
         if op.binds and (made := _bindings.get()) is not None:
             made.append(self.outputs[0])
 
-    def rebuilt(self, inputs: Iterable[Value]) -> tuple[Value, ...]:
-        """The results of the same node on other inputs of the same types."""
+    def rebuilt(self, inputs: Iterable[Value], op: Op | None = None) -> tuple[Value, ...]:
+        """The results of the same node, or of an equivalent `op`, on inputs of the same types."""
         with origin(*self.origin):
-            results = Node(self.op, list(inputs), [value.type for value in self.outputs]).outputs
+            results = Node(
+                op or self.op, list(inputs), [value.type for value in self.outputs]
+            ).outputs
         for new, old in zip(results, self.outputs, strict=True):
             new.inherit_name(old)
         return results

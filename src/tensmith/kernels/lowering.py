@@ -1,19 +1,20 @@
 """Lowers one fused group to a scheduled function."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from tensmith import te
 from tensmith.core import dtypes, symbolic
 from tensmith.core.errors import ScheduleError
-from tensmith.core.symbolic import Shape
 from tensmith.core.target import Target
 from tensmith.graph import Graph, Value
 from tensmith.kernels.cpu import generic, rows
 from tensmith.kernels.template import Template
 from tensmith.ops.base import Primitive, Procedure
+from tensmith.ops.fused import Fused
 from tensmith.ops.movement import reshaped
 from tensmith.te import loops
-from tensmith.te.expr import Reduce
+from tensmith.te.expr import Axis, Reduce
 from tensmith.te.lower import Window, lower_kernel
 from tensmith.te.tensor import ComputeOp
 
@@ -24,11 +25,51 @@ def lower_group(body: Graph, name: str, target: Target, window: Window | None) -
         te.placeholder(value.shape, dtypes.storage(value.dtype), f"input{i}")
         for i, value in enumerate(body.inputs)
     ]
-    tensors = dict(zip(body.inputs, inputs, strict=True))
-    if isinstance(op := (first := body.nodes[0]).op, Procedure):
-        outputs = op.lower([tensors[v] for v in first.inputs], [v.type for v in first.outputs])
-        s = te.create_schedule(outputs)
+
+    def lowered(s: te.Schedule, outputs: list[te.Tensor]) -> loops.Function:
         return lower_kernel(s, [*inputs, *outputs], name, {outputs[0]: window} if window else {})
+
+    if isinstance(op := (first := body.nodes[0]).op, Procedure):
+        operands = [inputs[body.inputs.index(value)] for value in first.inputs]
+        outputs = op.lower(operands, [value.type for value in first.outputs])
+        return lowered(te.create_schedule(outputs), outputs)
+    links = _links(body, inputs, window)
+    out = links[-1].out
+    try:
+        return lowered(_scheduled(links, target), [out])
+    except ScheduleError:
+        shapes = tuple(value.shape for link in links for value in link.tensors)
+        if not symbolic.symbols_in(shapes):
+            raise
+        return lowered(plain_schedule(out), [out])
+
+
+def plain_schedule(out: te.Tensor) -> te.Schedule:
+    """Slow but always legal: for symbolic sizes that defeat the index algebra."""
+    return _inlined(out)
+
+
+@dataclass(frozen=True)
+class _Link:
+    """One group's tensors. `out` is its result, in the shape that its schedule works with."""
+
+    body: Graph
+    tensors: dict[Value, te.Tensor]
+    out: te.Tensor
+
+    def schedule(self, s: te.Schedule, target: Target) -> Axis | None:
+        if template := _template(self.body):
+            return template.schedule(s, self.out, target)
+        if rows.has_statistics(self.body):
+            rows.schedule(s, self.out, self.body, self.tensors, target)
+        else:
+            generic.schedule(s, self.out, target)
+        return None
+
+
+def _links(body: Graph, inputs: Sequence[te.Tensor], window: Window | None) -> list[_Link]:
+    """The group itself, or each group of a chain."""
+    tensors, links = dict(zip(body.inputs, inputs, strict=True)), list[_Link]()
 
     def tensor_of(value: Value) -> te.Tensor:
         if value.data is None:
@@ -37,51 +78,50 @@ def lower_group(body: Graph, name: str, target: Target, window: Window | None) -
         return te.compute((), lambda: scalar, "scalar")
 
     for node in body.nodes:
-        assert isinstance(node.op, Primitive), node
-        tensors[node.outputs[0]] = node.op.lower(*map(tensor_of, node.inputs))
+        operands = list(map(tensor_of, node.inputs))
+        if isinstance(node.op, Fused):
+            links += _links(node.op.body, operands, None)
+            tensors[node.outputs[0]] = reshaped(links[-1].out, node.outputs[0].shape)
+        else:
+            assert isinstance(node.op, Primitive), node
+            tensors[node.outputs[0]] = node.op.lower(*operands)
+    if links:
+        return links
     result = tensors[body.outputs[0]]
-    try:
-        return _lowered(*_scheduled(body, tensors, target, window), inputs, name, window)
-    except ScheduleError:
-        if not symbolic.symbols_in(tuple(tensor.shape for tensor in tensors.values())):
-            raise
-        return _lowered(*plain_schedule(result), inputs, name, window)
-
-
-def plain_schedule(result: te.Tensor) -> tuple[te.Schedule, te.Tensor]:
-    """Slow but always legal: for symbolic sizes that defeat the index algebra."""
-    return _inlined(result, result.shape)
-
-
-def _scheduled(
-    body: Graph, tensors: Mapping[Value, te.Tensor], target: Target, window: Window | None
-) -> tuple[te.Schedule, te.Tensor]:
-    result = tensors[body.outputs[0]]
-    template = next((node.op for node in body.nodes if isinstance(node.op, Template)), None)
-    if template:
-        s, out = _inlined(result, template.iteration_shape(result.shape))
-        template.schedule(s, out, target)
+    if template := _template(body):
+        shape = template.iteration_shape(result.shape)
     elif rows.has_statistics(body):
-        s, out = _inlined(result, result.shape)
-        rows.schedule(s, out, body, tensors, target)
+        shape = result.shape
     else:
-        s, out = _inlined(result, generic.iteration_shape(*_inlined(result, result.shape), window))
-        generic.schedule(s, out, target)
-    return s, out
+        whole = reshaped(result, result.shape)
+        shape = generic.iteration_shape(_inlined(whole), whole, window)
+    return [_Link(body, tensors, reshaped(result, shape, "output"))]
 
 
-def _lowered(
-    s: te.Schedule, out: te.Tensor, inputs: list[te.Tensor], name: str, window: Window | None
-) -> loops.Function:
-    return lower_kernel(s, [*inputs, out], name, {out: window} if window else {})
+def _template(body: Graph) -> Template[Primitive] | None:
+    return next((node.op for node in body.nodes if isinstance(node.op, Template)), None)
 
 
-def _inlined(result: te.Tensor, shape: Shape) -> tuple[te.Schedule, te.Tensor]:
-    """A schedule for `result` seen as `shape`, with all but its reductions inlined."""
-    out = reshaped(result, shape, "output")
+def _scheduled(links: list[_Link], target: Target) -> te.Schedule:
+    """Each task of a chain's last group first computes what it needs of the earlier ones."""
+    *earlier, last = links
+    s = _inlined(last.out)
+    for link in earlier:
+        s[link.out].compute_root()
+    task = last.schedule(s, target)
+    for link in earlier:
+        assert task is not None
+        s[link.out].compute_at(s[last.out], task)
+    for link in earlier:
+        link.schedule(s, target)
+    return s
+
+
+def _inlined(out: te.Tensor) -> te.Schedule:
+    """A schedule with all but its reductions inlined."""
     s = te.create_schedule(out)
     for stage in s.stages:
         op = stage.op
         if isinstance(op, ComputeOp) and not stage.is_output and not isinstance(op.body, Reduce):
             stage.compute_inline()
-    return s, out
+    return s

@@ -10,6 +10,7 @@ from tensmith.core.symbolic import Shape
 from tensmith.core.target import Target
 from tensmith.graph import TensorType, Value
 from tensmith.ops.base import Fusion, Primitive, require
+from tensmith.te.expr import Axis
 
 Plain = TypeVar("Plain", bound=Primitive)
 
@@ -44,10 +45,10 @@ class Template(Primitive, Generic[Plain]):
         """The result's shape, regrouped into the axes that `schedule` works with."""
         return result
 
-    def schedule(self, s: te.Schedule, out: te.Tensor, target: Target) -> None:
+    def schedule(self, s: te.Schedule, out: te.Tensor, target: Target) -> Axis:
         """Arrange the loops of `out`, which is elementwise in the tensor that `lower` gave.
 
-        Every stage that can be inlined already is.
+        Every stage that can be inlined already is. Returns the loop over tasks.
         """
         raise NotImplementedError
 
@@ -66,7 +67,11 @@ class Template(Primitive, Generic[Plain]):
 Candidate: TypeAlias = tuple[float, Template[Any]]  # with its estimated cycles
 
 
-def stage_tensor(s: te.Schedule, name: str) -> te.Tensor:
-    """A tensor that a template's `lower` made. A kernel holds one template, so names suffice."""
-    (tensor,) = [stage.outputs[0] for stage in s.stages if stage.name == name]
-    return tensor
+def stage_tensor(out: te.Tensor, name: str) -> te.Tensor:
+    """A tensor that a template's `lower` made: the nearest of that name behind its result."""
+    reached = [out]
+    for tensor in reached:
+        if tensor.name == name:
+            return tensor
+        reached += [each for each in tensor.op.input_tensors if each not in reached]
+    raise LookupError(name)

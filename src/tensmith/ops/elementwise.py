@@ -44,6 +44,7 @@ _NUMPY_RULES: dict[str, Callable[..., Any]] = {
         f"a{name}": getattr(np, f"arc{name}")
         for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")
     },
+    "flushed_exp": np.exp,
     "fast_exp": np.exp,
     "fast_tanh": np.tanh,
     "fast_erf": lambda x: _NUMPY_RULES["erf"](x),

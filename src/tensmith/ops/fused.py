@@ -1,6 +1,6 @@
 """A group of nodes that becomes one kernel."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tensmith.core.dtypes import Array
@@ -10,7 +10,10 @@ from tensmith.ops.base import Fusion, Primitive, require
 
 @dataclass(frozen=True)
 class Fused(Op):
-    """`body` holds no constants but scalars, which become part of the code."""
+    """`body` holds no constants but scalars, which become part of the code.
+
+    In a chain, it holds other groups, whose results pass from one to the next through the cache.
+    """
 
     body: Graph
 
@@ -27,6 +30,14 @@ class Fused(Op):
 
     def evaluate(self, *inputs: Array) -> Sequence[Array]:
         return self.body.evaluate(*inputs)
+
+    @property
+    def is_chain(self) -> bool:
+        return isinstance(self.body.nodes[-1].op, Fused)
+
+    def leaves(self) -> Iterator[Node]:
+        for node in self.body.nodes:
+            yield from node.op.leaves() if isinstance(node.op, Fused) else [node]
 
     def read_in_step(self) -> list[int]:
         """The inputs of which each element is read only to make the same element of the result."""
@@ -50,7 +61,8 @@ class Fused(Op):
 
         steps = []
         for node in self.body.nodes:
-            steps.append((node.op, tuple(map(operand, node.inputs))))
+            op = node.op.structure() if isinstance(node.op, Fused) else node.op
+            steps.append((op, tuple(map(operand, node.inputs))))
             numbers.update({value: len(numbers) + i for i, value in enumerate(node.outputs)})
         types = tuple(value.type for value in self.body.inputs)
         return types, tuple(steps), tuple(map(operand, self.body.outputs))

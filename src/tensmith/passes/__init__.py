@@ -14,6 +14,7 @@ from tensmith.passes.eliminate_common_subexpr import EliminateCommonSubexpr
 from tensmith.passes.fast_math import FastMath
 from tensmith.passes.fold_constant import FoldConstant
 from tensmith.passes.fold_scale_axis import FoldScaleAxis
+from tensmith.passes.fuse_attention import FuseAttention
 from tensmith.passes.fuse_ops import FuseOps
 from tensmith.passes.plan_memory import PlanMemory
 from tensmith.passes.simplify_inference import SimplifyInference
@@ -32,6 +33,7 @@ __all__ = [
     "FastMath",
     "FoldConstant",
     "FoldScaleAxis",
+    "FuseAttention",
     "FuseOps",
     "PlanMemory",
     "SimplifyInference",

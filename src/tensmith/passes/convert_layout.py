@@ -9,6 +9,7 @@ back only where something needs it, such as a reshape or an output.
 import dataclasses
 from dataclasses import dataclass
 
+from tensmith.core import symbolic
 from tensmith.graph import Graph, Node, Value, constant, origin
 from tensmith.kernels.cpu.selection import prefers_channels_first
 from tensmith.ops import shapes
@@ -16,6 +17,8 @@ from tensmith.ops.base import Order, Primitive, inverse, permute
 from tensmith.ops.movement import Transpose
 from tensmith.ops.products import Conv
 from tensmith.passes.base import Pass
+
+_NARROW_GROUP = 4
 
 
 class ConvertLayout(Pass[Graph]):
@@ -98,10 +101,12 @@ class _Converter:
     def _convert_conv(self, node: Node, conv: Conv) -> None:
         data, weight = node.inputs
         last: Order | None = _channels_last(data.rank)
-        arrives = last if self._holder(data).order else None
-        leaves = (
-            None if not arrives and prefers_channels_first(conv, data.type, weight.type) else last
-        )
+        given_last = self._holder(data).order is not None
+        stays = not given_last and prefers_channels_first(conv, data.type, weight.type)
+        leaves = None if stays else last
+        # Other kernels turn their input as they copy it, but a depthwise one makes no copy.
+        depthwise = conv.groups > 1 and symbolic.highest(weight.shape[1]) <= _NARROW_GROUP
+        arrives = last if given_last or (depthwise and not stays) else None
         conv = dataclasses.replace(
             conv, data_channels_last=bool(arrives), result_channels_last=bool(leaves)
         )

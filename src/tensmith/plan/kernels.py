@@ -30,7 +30,7 @@ def compile_kernels(
         progress(done, len(alike))
         first = nodes[0]
         assert isinstance(first.op, Fused)
-        stem = "_".join(["fused", *[inner.op.name for inner in first.op.body.nodes]])[:_MAX_NAME]
+        stem = "_".join(["fused", *[inner.op.name for inner in first.op.leaves()]])[:_MAX_NAME]
         name = f"{stem}_{taken[stem]}" if taken[stem] else stem
         taken[stem] += 1
         window = memory.homes[first.outputs[0]].window

@@ -46,7 +46,7 @@ class StepWriter:
                     self._add("host", node.inputs, node.outputs, op.sizes, op.options, op.function)
                 self._check(node)
                 continue
-            for part in op.body.nodes if isinstance(op, Fused) else [node]:
+            for part in op.leaves() if isinstance(op, Fused) else [node]:
                 self._check(part)
             if concat := concats.get(node.outputs[0]):  # its kernel writes into the concat's result
                 self._check(concat)

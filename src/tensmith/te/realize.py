@@ -166,7 +166,8 @@ class _Realizer:
         where = f"cannot compute {stage.name!r} at {axis.name!r} of {host.name!r}"
         if scope.vectorized is not None:
             raise ScheduleError(f"{where}: that is inside the vectorized {scope.vectorized.name!r}")
-        region = _region_read(tensor, body, scope)
+        multiples = [stage.alignments.get(own, 1) for own in stage.require_compute("").axis]
+        region = _region_read(tensor, body, scope, multiples)
         if region is None:
             raise ScheduleError(f"{where}: nothing inside that loop reads it")
         local = Buffer(tensor.name, tuple(span.capacity for span in region), tensor.dtype)
@@ -195,7 +196,7 @@ class _Realizer:
             stage.position(axis, "prefetch at")
             if axis is not loop.axis:
                 continue
-            region = _region_read(tensor, body, scope)
+            region = _region_read(tensor, body, scope, [1] * tensor.ndim)
             if region is None:
                 raise ScheduleError(
                     f"cannot prefetch {tensor.name!r} at {axis.name!r}: that loop does not read it"
@@ -213,14 +214,18 @@ def _entered(scope: _Scope, nest: Nest, levels: Sequence[Loop]) -> _Scope:
     )
 
 
-def _region_read(tensor: Tensor, body: loops.Stmt, scope: _Scope) -> list[Span] | None:
+def _region_read(
+    tensor: Tensor, body: loops.Stmt, scope: _Scope, multiples: Sequence[int]
+) -> list[Span] | None:
     reads = {
         load.indices: None for load in loads(*loops.expressions(body)) if load.buffer is tensor
     }
     if not reads:
         return None
     return [
-        span_read([recombine(indices[axis]) for indices in reads], size, scope.symbols)
+        span_read(
+            [recombine(indices[axis]) for indices in reads], size, scope.symbols, multiples[axis]
+        )
         for axis, size in enumerate(tensor.shape)
     ]
 

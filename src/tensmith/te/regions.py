@@ -23,7 +23,7 @@ class Span:
         return Span(0, size, 0, size)
 
 
-def span_read(indices: Sequence[Dim], size: Dim, fixed: Set[Symbol]) -> Span:
+def span_read(indices: Sequence[Dim], size: Dim, fixed: Set[Symbol], multiple: int = 1) -> Span:
     """A span inside the axis that covers `indices` while the loops outside `fixed` run."""
     lows = [lower_bound(index, fixed) for index in indices]
     highs = [upper_bound(index, fixed) for index in indices]
@@ -31,6 +31,11 @@ def span_read(indices: Sequence[Dim], size: Dim, fixed: Set[Symbol]) -> Span:
         return Span.whole(size)
     low = symbolic.minimum(*[bound for bound in lows if bound is not None])
     high = symbolic.maximum(*[bound for bound in highs if bound is not None])
+    if multiple > 1:
+        counts = symbolic.choices_of_minimum(high + 1 - low)
+        high = (
+            symbolic.minimum(*[low + symbolic.ceil_div(n, multiple) * multiple for n in counts]) - 1
+        )
     # Reads under a condition, and loose bounds, can reach outside the tensor.
     start = low if proves_at_least(low, 0) else symbolic.maximum(low, 0)
     end = high + 1 if proves_at_least(size, high + 1) else symbolic.minimum(high + 1, size)

@@ -60,6 +60,7 @@ class Stage:
         self.kinds: dict[Axis, loops.LoopKind] = {}
         self.prefetches: list[tuple[Axis, Tensor, Dim]] = []
         self.element_prefetches: list[tuple[Axis, Load]] = []
+        self.alignments: dict[Axis, int] = {}
         self.inlined = False
         self.attachment: tuple[Stage, Axis] | None = None
 
@@ -151,6 +152,14 @@ class Stage:
                 raise ScheduleError(f"cannot compute {self.name!r} inside its own loops")
             host = host.attachment[0] if host.attachment else None
         self.inlined, self.attachment = False, (parent, scope)
+
+    def align_extent(self, axis: Axis, factor: int) -> None:
+        """Round up how much of `axis` `compute_at` computes, as far as the tensor reaches."""
+        if not any(axis is own for own in self.require_compute("align").axis):
+            raise ScheduleError(f"cannot align {axis!r}: it is not an axis of {self.name!r}")
+        if not isinstance(factor, int) or factor < 1:
+            raise ScheduleError(f"cannot align {axis.name!r} to {factor}: not a positive integer")
+        self.alignments[axis] = factor
 
     def compute_inline(self) -> None:
         """Store nothing: compute each element wherever it is read."""

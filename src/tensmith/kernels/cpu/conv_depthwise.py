@@ -67,8 +67,8 @@ class DepthwiseConv(Template[Conv]):
 
         return te.compute(geometry.result_shape, total, "sums")
 
-    def schedule(self, s: te.Schedule, out: te.Tensor, target: Target) -> None:
-        stage, sums = s[out], s[stage_tensor(s, "sums")]
+    def schedule(self, s: te.Schedule, out: te.Tensor, target: Target) -> Axis:
+        stage, sums = s[out], s[stage_tensor(out, "sums")]
         *rows, columns, channels = stage.leaf_axes
         runs, vectors, pixel, lane = stage.tile(columns, channels, self.tile.rows, self.tile.lanes)
         stage.unroll(pixel)
@@ -77,9 +77,9 @@ class DepthwiseConv(Template[Conv]):
         work = symbolic.product([*out.shape, *[axis.extent for axis in op.reduce_axis]])
         if len(rows) == 1:  # a 1-D convolution has no rows to share out
             stage.reorder(vectors, runs)
-            share_among_threads(stage, [*rows, vectors], work)
+            task = share_among_threads(stage, [*rows, vectors], work)
         else:
-            share_among_threads(stage, rows, work)
+            task = share_among_threads(stage, rows, work)
         stage.partition(runs)
 
         sums.compute_at(stage, runs if len(rows) == 1 else vectors)
@@ -94,3 +94,4 @@ class DepthwiseConv(Template[Conv]):
             sums.reorder(*outer, *row_taps, c, tap, pixel, lane)
         sums.unroll(pixel)
         sums.vectorize(lane)
+        return task

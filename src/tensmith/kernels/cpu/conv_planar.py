@@ -93,9 +93,9 @@ class PlanarConv(Template[Conv]):
             geometry.result_shape,
         )
 
-    def schedule(self, s: te.Schedule, out: te.Tensor, target: Target) -> None:
-        stage, padded = s[out], s[stage_tensor(s, "padded")]
-        sums, lanes = stage_tensor(s, "sums"), vector_lanes(target, out.dtype)
+    def schedule(self, s: te.Schedule, out: te.Tensor, target: Target) -> Axis:
+        stage, padded = s[out], s[stage_tensor(out, "padded")]
+        sums, lanes = stage_tensor(out, "sums"), vector_lanes(target, out.dtype)
         registers = s[s.cache_write(sums, "local")]
         batch, group, filters, lines, *others = stage.leaf_axes
         blocks, line = stage.split(lines, self.lines)
@@ -126,3 +126,4 @@ class PlanarConv(Template[Conv]):
             registers.unroll(tap)
         registers.unroll(filters)
         registers.vectorize(places)
+        return task

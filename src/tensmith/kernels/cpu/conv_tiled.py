@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensmith import te
-from tensmith.core import symbolic
+from tensmith.core import dtypes, symbolic
 from tensmith.core.dtypes import Array
 from tensmith.core.symbolic import Dim, Shape
 from tensmith.core.target import Target
@@ -121,7 +121,7 @@ class TiledConv(Template[Conv]):
             return windows[(batch, group, row, *k)] * weight
 
         sums = tiles.sum_products(
-            (batches, groups, rows, geometry.filters), depths, self.blocking.chunks, product
+            (batches, groups, rows, geometry.filters), depths, lanes, self.blocking.chunks, product
         )
         if self.plain.result_channels_last:
             result = te.compute(shape, lambda b, pixel, g, column: sums[b, g, pixel, column])
@@ -129,23 +129,29 @@ class TiledConv(Template[Conv]):
             result = te.compute(shape, lambda b, g, column, pixel: sums[b, g, pixel, column])
         return reshaped(result, geometry.result_shape)
 
-    def schedule(self, s: te.Schedule, out: te.Tensor, target: Target) -> None:
+    def schedule(self, s: te.Schedule, out: te.Tensor, target: Target) -> Axis:
         if self.plain.result_channels_last:
             batch, pixels, groups, columns = s[out].leaf_axes
         else:
             batch, groups, columns, pixels = s[out].leaf_axes
         axes = [batch, groups, pixels, columns]
-        task = tiles.schedule_tiles(s, out, axes, self.tile, self.blocking)
+        # Groups lie side by side in a pixel, so they are best done while its lines are at hand.
+        light = (
+            math.prod(static(self.weight_shape)) * 2 * dtypes.itemsize(out.dtype) < target.l2_bytes
+        )
+        rows_first = self.plain.result_channels_last and light
+        task = tiles.schedule_tiles(s, out, axes, self.tile, self.blocking, target, rows_first)
         if self.staging == "whole":
-            padded = s[stage_tensor(s, "padded")]
+            padded = s[stage_tensor(out, "padded")]
             padded.compute_root()
             generic.schedule_map(s, padded, target)
         elif self.staging == "task":
-            windows = s[stage_tensor(s, "windows")]
+            windows = s[stage_tensor(out, "windows")]
             windows.compute_at(s[out], task)
             windows.vectorize(
                 windows.split(windows.leaf_axes[-1], 4 * vector_lanes(target, out.dtype))[1]
             )
+        return task
 
 
 def _product(geometry: Geometry, staging: str) -> costs.Product:

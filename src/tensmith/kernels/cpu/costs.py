@@ -94,7 +94,7 @@ def tile_cycles(product: Product, tile: Tile, target: Target, chunks: int = 1) -
     lost = min(max(chunk / target.l1_bytes * 2 - 1, 0), 1)
     for down, height in _pieces(product.rows, tile.rows):
         for across, width in _pieces(product.columns, tile.lanes):
-            vectors = width // lanes + (width % lanes).bit_count()
+            vectors = -(-width // lanes)
             step = max(height * vectors / _PER_CYCLE, (height + vectors) / _PER_CYCLE, _LATENCY)
             step += height * _ROW_READ + vectors * _VECTOR_READ
             step += (height + width * lost) * size * _SECOND_LEVEL_BYTE

@@ -120,14 +120,14 @@ class TiledMatmul(Template[MatMul]):
             return rows[(*batch_index(rows, batch), row, *k)] * weight
 
         depths, chunks = self.weight_shape[-2:-1], self.blocking.chunks
-        sums = tiles.sum_products(self.iteration_shape(shape), depths, chunks, product)
+        sums = tiles.sum_products(self.iteration_shape(shape), depths, lanes, chunks, product)
         result = reshaped(sums, shape)
         return Transpose(self.result_order).lower(result) if self.result_order else result
 
-    def schedule(self, s: te.Schedule, out: te.Tensor, target: Target) -> None:
+    def schedule(self, s: te.Schedule, out: te.Tensor, target: Target) -> Axis:
         axes, order = s[out].leaf_axes, self.result_order
         axes = list(permute(axes, inverse(order)) if order else axes)
-        tiles.schedule_tiles(s, out, axes, self.tile, self.blocking)
+        return tiles.schedule_tiles(s, out, axes, self.tile, self.blocking, target)
 
 
 def depth_block(data: TensorType, weight: TensorType, target: Target) -> int | None:

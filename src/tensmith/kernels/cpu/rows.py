@@ -15,7 +15,7 @@ from tensmith.ops.elementwise import Elementwise
 from tensmith.ops.reduction import Reduce
 from tensmith.te.expr import LIBM_FUNCTIONS
 
-_COSTLY = (*LIBM_FUNCTIONS, "fast_exp", "fast_tanh", "fast_erf")
+_COSTLY = (*LIBM_FUNCTIONS, "flushed_exp", "fast_exp", "fast_tanh", "fast_erf")
 
 
 def has_statistics(body: Graph) -> bool:

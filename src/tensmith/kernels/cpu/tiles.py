@@ -15,8 +15,9 @@ from tensmith.core import dtypes, symbolic
 from tensmith.core.abi import ALIGNMENT
 from tensmith.core.dtypes import Array
 from tensmith.core.symbolic import Dim, Shape
+from tensmith.core.target import Target
 from tensmith.graph import Value
-from tensmith.kernels.cpu.loops import largest_divisor, share_among_threads
+from tensmith.kernels.cpu.loops import largest_divisor, share_among_threads, vector_lanes
 from tensmith.kernels.template import stage_tensor
 from tensmith.ops import shapes
 from tensmith.te.algebra import ravel, unravel
@@ -79,15 +80,23 @@ def chunk_shape(depths: Shape, chunks: int) -> Shape | None:
 
 
 def sum_products(
-    shape: Shape, depths: Shape, chunks: int, product: Callable[[list[Dim], list[Dim]], Expr]
+    shape: Shape,
+    depths: Shape,
+    lanes: int,
+    chunks: int,
+    product: Callable[[list[Dim], list[Dim]], Expr],
 ) -> te.Tensor:
-    """The sums of ``product(index, k)`` over `depths`, as `schedule_tiles` expects them."""
+    """The sums of ``product(index, k)`` over `depths`, as `schedule_tiles` expects them.
+
+    They are defined for whole panels, so that the last tile can work in whole vectors.
+    """
     inner = chunk_shape(depths, chunks)
     assert inner is not None
     ks = [te.reduce_axis((0, size), f"k{axis}") for axis, size in enumerate(inner)]
     counts = [
         1 if part == whole else whole // part for whole, part in zip(depths, inner, strict=True)
     ]
+    padded = (*shape[:-1], symbolic.ceil_div(shape[-1], lanes) * lanes)
 
     def chunk_sum(chunk: Dim, *index: Axis) -> Expr:
         starts = zip(unravel(chunk, counts), ks, strict=True)
@@ -95,12 +104,20 @@ def sum_products(
         return te.sum(product([axis.value for axis in index], places), ks)
 
     if chunks == 1:
-        return te.compute(shape, lambda *index: chunk_sum(0, *index), "registers")
-    registers = te.compute(
-        (chunks, *shape), lambda *index: chunk_sum(index[0].value, *index[1:]), "registers"
-    )
-    chunk = te.reduce_axis((0, chunks), "chunk")
-    return te.compute(shape, lambda *index: te.sum(registers[(chunk, *index)], chunk), "sums")
+        sums = te.compute(padded, lambda *index: chunk_sum(0, *index), "registers")
+    else:
+        parts = te.compute((chunks, *padded), lambda *i: chunk_sum(i[0].value, *i[1:]), "registers")
+        chunk = te.reduce_axis((0, chunks), "chunk")
+        sums = te.compute(padded, lambda *index: te.sum(parts[(chunk, *index)], chunk), "sums")
+    return te.compute(shape, lambda *index: sums[index], "products")
+
+
+def in_whole_vectors(stage: te.Stage, columns: Dim, tile: Tile, target: Target) -> None:
+    """58 columns would take five operations a row, and 64 take four. Open ones get whole tiles."""
+    lanes = vector_lanes(target, stage.outputs[0].dtype)
+    if not isinstance(columns, int) or (columns % lanes).bit_count() > 1:
+        last = stage.require_compute("align").axis[-1]
+        stage.align_extent(last, lanes if isinstance(columns, int) else tile.lanes)
 
 
 def accumulate_in_registers(stage: te.Stage) -> Axis:
@@ -129,32 +146,45 @@ def cover_with_tiles(stage: te.Stage, rows: Axis, columns: Axis, tile: Tile) -> 
 
 
 def schedule_tiles(
-    s: te.Schedule, out: te.Tensor, axes: Sequence[Axis], tile: Tile, blocking: Blocking
+    s: te.Schedule,
+    out: te.Tensor,
+    axes: Sequence[Axis],
+    tile: Tile,
+    blocking: Blocking,
+    target: Target,
+    rows_first: bool = False,
 ) -> Axis:
     """Cover `out` with tiles of what `sum_products` gave.
 
-    `axes` are those of `out`, ending in its rows and columns. Returns the loop over tasks.
+    `axes` are those of `out`, ending in its rows and columns. Tasks go product by product, or if
+    `rows_first`, block of rows by block of rows. Returns the loop over tasks.
     """
-    stage, registers = s[out], s[stage_tensor(s, "registers")]
+    stage, registers = s[out], s[stage_tensor(out, "registers")]
     *batch, rows, columns = axes
     row_blocks, row_block = stage.split(rows, blocking.rows)
     column_blocks, column_block = stage.split(columns, blocking.panels * tile.lanes)
-    stage.reorder(*batch, row_blocks, column_blocks, row_block, column_block)
+    tasks = (
+        [row_blocks, *batch, column_blocks] if rows_first else [*batch, row_blocks, column_blocks]
+    )
+    stage.reorder(*tasks, row_block, column_block)
     _, runs = cover_with_tiles(stage, row_block, column_block, tile)
     op = registers.require_compute("tile")
     depth = symbolic.product(axis.extent for axis in op.reduce_axis)
     work = symbolic.product(out.shape) * depth * blocking.chunks // 8
-    task = share_among_threads(stage, [*batch, row_blocks, column_blocks], work)
+    task = share_among_threads(stage, tasks, work)
     if blocking.chunks == 1:
         registers.compute_at(stage, runs)
+        in_whole_vectors(registers, columns.extent, tile, target)
     else:
-        sums = s[stage_tensor(s, "sums")]
+        sums = s[stage_tensor(out, "sums")]
         sums.compute_at(stage, task)
+        in_whole_vectors(sums, columns.extent, tile, target)
         *_, rows, columns, chunk = sums.leaf_axes
         sums.reorder(chunk, rows, columns)
         registers.compute_at(sums, cover_with_tiles(sums, rows, columns, tile)[1])
     steps = accumulate_in_registers(registers)
-    if isinstance(depth, int) and (column_blocks.extent != 1 or blocking.chunks > 1):
+    streams = column_blocks.extent != 1 or blocking.chunks > 1
+    if isinstance(depth, int) and streams and not stage.attachment:
         prefetch_weights(registers, steps, tile, blocking, _distance(op.axis, tile, blocking))
     return task
 

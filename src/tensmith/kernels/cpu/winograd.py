@@ -110,7 +110,8 @@ class WinogradConv(Template[Conv]):
             weight = packed[(group, column // lanes, *place, column % lanes)]
             return spread[(group, *point, patch, *k)] * weight
 
-        registers = tiles.sum_products((*outer, geometry.filters), (taps, depth), 1, product)
+        products = tiles.sum_products((*outer, geometry.filters), (taps, depth), lanes, 1, product)
+        registers = stage_tensor(products, "registers")
         gathered = te.compute(registers.shape, lambda *index: registers[index], "sums")
         for axis, form in enumerate(self._forms.values(), 1):
             gathered = _along(gathered, axis, form.side, form.gather, f"gathered{axis}")
@@ -147,7 +148,7 @@ class WinogradConv(Template[Conv]):
         shape = self.plain.groups, *spans, symbolic.product(grid), math.prod(window), geometry.depth
         return te.compute(shape, element, "patches")
 
-    def schedule(self, s: te.Schedule, out: te.Tensor, target: Target) -> None:
+    def schedule(self, s: te.Schedule, out: te.Tensor, target: Target) -> Axis:
         stage, lanes = s[out], vector_lanes(target, out.dtype)
         batch, *position, group, filters = stage.leaf_axes
         boxes, within = zip(*map(stage.split, position, self.sides), strict=True)
@@ -163,14 +164,15 @@ class WinogradConv(Template[Conv]):
         task = share_among_threads(stage, [group, blocks, filter_blocks], work)
         self._place_early_passes(s, "gathered", stage, vectors)
 
-        sums, registers = (s[stage_tensor(s, name)] for name in ("sums", "registers"))
+        sums, registers = (s[stage_tensor(out, name)] for name in ("sums", "registers"))
         sums.compute_at(stage, panels)
+        tiles.in_whole_vectors(sums, filters.extent, self.tile, target)
         *_, patches, filters = sums.leaf_axes
         registers.compute_at(sums, tiles.cover_with_tiles(sums, patches, filters, self.tile)[1])
         steps = tiles.accumulate_in_registers(registers)
         tiles.prefetch_weights(registers, steps, self.tile, self.blocking, 1)
 
-        spread = s[stage_tensor(s, f"spread{len(self._forms)}")]
+        spread = s[stage_tensor(out, f"spread{len(self._forms)}")]
         group, *point, patch, tap, channels = spread.leaf_axes
         vectors, lane = spread.split(channels, lanes)
         spread.reorder(patch, tap, vectors, *point, lane)
@@ -183,14 +185,15 @@ class WinogradConv(Template[Conv]):
             spread.compute_root()
             share_among_threads(spread, [group, patch], work)
         if not self.plain.data_channels_last:
-            last = s[stage_tensor(s, "channels_last")]
+            last = s[stage_tensor(out, "channels_last")]
             last.compute_root()
             generic.schedule_map(s, last, target)
+        return task
 
     def _place_early_passes(self, s: te.Schedule, name: str, host: te.Stage, vectors: Axis) -> None:
         """One vector of one patch, a line at a time, so that a line's results share their sums."""
         for axis in range(1, len(self._forms)):
-            stage = s[stage_tensor(s, f"{name}{axis}")]
+            stage = s[stage_tensor(host.outputs[0], f"{name}{axis}")]
             line, lane = stage.leaf_axes[axis], stage.leaf_axes[-1]
             stage.compute_at(host, vectors)
             stage.reorder(*[each for each in stage.leaf_axes[:-1] if each is not line], line)

@@ -1,0 +1,49 @@
+"""What the passes that chain fused groups share: following a line of them, and joining it."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tensmith.graph import Graph, Node, Op, Value
+from tensmith.kernels.template import Template
+from tensmith.ops.fused import Fused, fuse
+
+Link = tuple[Node, Op]  # a node of the graph, and the operator that it has in the chain
+
+
+def anchor_of(node: Node) -> tuple[Template[Any], Value] | None:
+    """A group's template and the outer value that is its data, if nothing else in it reads that."""
+    if not isinstance(node.op, Fused):
+        return None
+    for inner in node.op.body.nodes:
+        if isinstance(inner.op, Template) and node.op.body.use_counts()[inner.inputs[0]] == 1:
+            return inner.op, node.inputs[node.op.body.inputs.index(inner.inputs[0])]
+    return None
+
+
+def with_ops(node: Node, change: Callable[[Op], Op]) -> Fused:
+    """A group whose operators have been changed for others of the same types."""
+    assert isinstance(node.op, Fused)
+    return Fused(node.op.body.rewrite(lambda inner, inputs: change(inner.op).apply(inputs)))
+
+
+def join_chains(graph: Graph, find: Callable[[Node, Counter[Value]], Sequence[Link]]) -> Graph:
+    """``find(node, uses)`` gives the links of the chain that ends in `node`, if one does."""
+    uses, chains, taken = graph.use_counts(), dict[Node, Sequence[Link]](), set[Node]()
+    for node in reversed(graph.nodes):
+        if node not in taken and (links := find(node, uses)):
+            chains[node] = links
+            taken.update(member for member, _ in links)
+    new: dict[Value, Value] = {}
+    for node in graph.nodes:
+        if node in chains:
+            members = []
+            for member, op in chains[node]:
+                results = member.rebuilt((new.get(value, value) for value in member.inputs), op)
+                new.update(zip(member.outputs, results, strict=True))
+                members += [results[0].node] if results[0].node else []
+            new.update(zip(node.outputs, fuse(members), strict=True))
+        elif node not in taken:
+            results = node.rebuilt(new.get(value, value) for value in node.inputs)
+            new.update(zip(node.outputs, results, strict=True))
+    return graph.with_roots([new.get(value, value) for value in graph.roots])
