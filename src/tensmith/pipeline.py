@@ -148,7 +148,7 @@ def optimise(graph: Graph, target: Target) -> Graph:
         passes.CanonicalizeCast(),
     )
     graph = map_regions(graph, functools.partial(use_templates, target=target, prepack=False))
-    graph = _apply(graph, passes.FuseOps(), passes.FuseAttention(target))
+    graph = _apply(graph, passes.FuseOps(), passes.FuseAttention(target), passes.FuseLayers(target))
     return map_regions(graph, functools.partial(group_nodes, limit=1))
 
 

@@ -28,6 +28,7 @@ PASS_LEVELS = {
     "ConvertLayout": 3,
     "Winograd": 3,
     "FuseAttention": 3,
+    "FuseLayers": 3,
     "CombineParallelConv2D": 4,
     "CombineParallelDense": 4,
     "CombineParallelBatchMatmul": 4,

@@ -19,8 +19,9 @@ from tensmith.te.lower import Window, lower_kernel
 from tensmith.te.tensor import ComputeOp
 
 
-def lower_group(body: Graph, name: str, target: Target, window: Window | None) -> loops.Function:
+def lower_group(group: Fused, name: str, target: Target, window: Window | None) -> loops.Function:
     """The function takes the group's inputs, then its result, or the buffer around `window`."""
+    body = group.body
     inputs = [
         te.placeholder(value.shape, dtypes.storage(value.dtype), f"input{i}")
         for i, value in enumerate(body.inputs)
@@ -36,7 +37,7 @@ def lower_group(body: Graph, name: str, target: Target, window: Window | None) -
     links = _links(body, inputs, window)
     out = links[-1].out
     try:
-        return lowered(_scheduled(links, target), [out])
+        return lowered(_scheduled(links, group.lines, target), [out])
     except ScheduleError:
         shapes = tuple(value.shape for link in links for value in link.tensors)
         if not symbolic.symbols_in(shapes):
@@ -67,7 +68,9 @@ class _Link:
         return None
 
 
-def _links(body: Graph, inputs: Sequence[te.Tensor], window: Window | None) -> list[_Link]:
+def _links(
+    body: Graph, inputs: Sequence[te.Tensor], window: Window | None, chained: bool = False
+) -> list[_Link]:
     """The group itself, or each group of a chain."""
     tensors, links = dict(zip(body.inputs, inputs, strict=True)), list[_Link]()
 
@@ -80,7 +83,7 @@ def _links(body: Graph, inputs: Sequence[te.Tensor], window: Window | None) -> l
     for node in body.nodes:
         operands = list(map(tensor_of, node.inputs))
         if isinstance(node.op, Fused):
-            links += _links(node.op.body, operands, None)
+            links += _links(node.op.body, operands, None, chained=True)
             tensors[node.outputs[0]] = reshaped(links[-1].out, node.outputs[0].shape)
         else:
             assert isinstance(node.op, Primitive), node
@@ -90,7 +93,7 @@ def _links(body: Graph, inputs: Sequence[te.Tensor], window: Window | None) -> l
     result = tensors[body.outputs[0]]
     if template := _template(body):
         shape = template.iteration_shape(result.shape)
-    elif rows.has_statistics(body):
+    elif chained or rows.has_statistics(body):
         shape = result.shape
     else:
         whole = reshaped(result, result.shape)
@@ -102,16 +105,20 @@ def _template(body: Graph) -> Template[Primitive] | None:
     return next((node.op for node in body.nodes if isinstance(node.op, Template)), None)
 
 
-def _scheduled(links: list[_Link], target: Target) -> te.Schedule:
+def _scheduled(links: list[_Link], lines: int, target: Target) -> te.Schedule:
     """Each task of a chain's last group first computes what it needs of the earlier ones."""
     *earlier, last = links
     s = _inlined(last.out)
     for link in earlier:
         s[link.out].compute_root()
-    task = last.schedule(s, target)
+    if lines:
+        stage, (batch, height, *_) = s[last.out], s[last.out].leaf_axes
+        stage.parallel(task := stage.fuse(batch, stage.split(height, lines)[0]))
+    own_task = last.schedule(s, target)
     for link in earlier:
-        assert task is not None
-        s[link.out].compute_at(s[last.out], task)
+        scope = task if lines else own_task
+        assert scope is not None
+        s[link.out].compute_at(s[last.out], scope)
     for link in earlier:
         link.schedule(s, target)
     return s

@@ -13,9 +13,11 @@ class Fused(Op):
     """`body` holds no constants but scalars, which become part of the code.
 
     In a chain, it holds other groups, whose results pass from one to the next through the cache.
+    Its tasks are those of the last group's template, or else `lines` lines of the result.
     """
 
     body: Graph
+    lines: int = 0
 
     def infer(self, *inputs: TensorType) -> Sequence[TensorType]:
         require(
@@ -30,10 +32,6 @@ class Fused(Op):
 
     def evaluate(self, *inputs: Array) -> Sequence[Array]:
         return self.body.evaluate(*inputs)
-
-    @property
-    def is_chain(self) -> bool:
-        return isinstance(self.body.nodes[-1].op, Fused)
 
     def leaves(self) -> Iterator[Node]:
         for node in self.body.nodes:
@@ -65,11 +63,11 @@ class Fused(Op):
             steps.append((op, tuple(map(operand, node.inputs))))
             numbers.update({value: len(numbers) + i for i, value in enumerate(node.outputs)})
         types = tuple(value.type for value in self.body.inputs)
-        return types, tuple(steps), tuple(map(operand, self.body.outputs))
+        return types, tuple(steps), tuple(map(operand, self.body.outputs)), self.lines
 
 
 def fuse(
-    nodes: Sequence[Node], outside: Callable[[Value], Value] = lambda value: value
+    nodes: Sequence[Node], outside: Callable[[Value], Value] = lambda value: value, lines: int = 0
 ) -> tuple[Value, ...]:
     """One node that does the work of `nodes`. `outside` maps the values that they read."""
     inner: dict[Value, Value] = {}
@@ -81,7 +79,7 @@ def fuse(
         copies = node.rebuilt(inner.get(value, value) for value in node.inputs)
         inner.update(zip(node.outputs, copies, strict=True))
     last = nodes[-1].outputs
-    op = Fused(Graph(list(parameters.values()), [inner[value] for value in last]))
+    op = Fused(Graph(list(parameters.values()), [inner[value] for value in last]), lines)
     with origin(*[name for node in nodes for name in node.origin]):
         results = Node(op, list(map(outside, parameters)), [value.type for value in last]).outputs
     for result, value in zip(results, last, strict=True):

@@ -15,6 +15,7 @@ from tensmith.passes.fast_math import FastMath
 from tensmith.passes.fold_constant import FoldConstant
 from tensmith.passes.fold_scale_axis import FoldScaleAxis
 from tensmith.passes.fuse_attention import FuseAttention
+from tensmith.passes.fuse_layers import FuseLayers
 from tensmith.passes.fuse_ops import FuseOps
 from tensmith.passes.plan_memory import PlanMemory
 from tensmith.passes.simplify_inference import SimplifyInference
@@ -34,6 +35,7 @@ __all__ = [
     "FoldConstant",
     "FoldScaleAxis",
     "FuseAttention",
+    "FuseLayers",
     "FuseOps",
     "PlanMemory",
     "SimplifyInference",

@@ -2,13 +2,18 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensmith.graph import Graph, Node, Op, Value
 from tensmith.kernels.template import Template
 from tensmith.ops.fused import Fused, fuse
 
 Link = tuple[Node, Op]  # a node of the graph, and the operator that it has in the chain
+
+
+class Chain(NamedTuple):
+    links: Sequence[Link]
+    lines: int = 0  # as in `Fused`
 
 
 def anchor_of(node: Node) -> tuple[Template[Any], Value] | None:
@@ -27,22 +32,22 @@ def with_ops(node: Node, change: Callable[[Op], Op]) -> Fused:
     return Fused(node.op.body.rewrite(lambda inner, inputs: change(inner.op).apply(inputs)))
 
 
-def join_chains(graph: Graph, find: Callable[[Node, Counter[Value]], Sequence[Link]]) -> Graph:
-    """``find(node, uses)`` gives the links of the chain that ends in `node`, if one does."""
-    uses, chains, taken = graph.use_counts(), dict[Node, Sequence[Link]](), set[Node]()
+def join_chains(graph: Graph, find: Callable[[Node, Counter[Value]], Chain | None]) -> Graph:
+    """``find(node, uses)`` gives the chain that ends in `node`, if one does."""
+    uses, chains, taken = graph.use_counts(), dict[Node, Chain](), set[Node]()
     for node in reversed(graph.nodes):
-        if node not in taken and (links := find(node, uses)):
-            chains[node] = links
-            taken.update(member for member, _ in links)
+        if node not in taken and (chain := find(node, uses)):
+            chains[node] = chain
+            taken.update(member for member, _ in chain.links)
     new: dict[Value, Value] = {}
     for node in graph.nodes:
         if node in chains:
             members = []
-            for member, op in chains[node]:
+            for member, op in chains[node].links:
                 results = member.rebuilt((new.get(value, value) for value in member.inputs), op)
                 new.update(zip(member.outputs, results, strict=True))
                 members += [results[0].node] if results[0].node else []
-            new.update(zip(node.outputs, fuse(members), strict=True))
+            new.update(zip(node.outputs, fuse(members, lines=chains[node].lines), strict=True))
         elif node not in taken:
             results = node.rebuilt(new.get(value, value) for value in node.inputs)
             new.update(zip(node.outputs, results, strict=True))

@@ -28,7 +28,7 @@ from tensmith.ops.fused import Fused
 from tensmith.ops.movement import Broadcast, Reshape
 from tensmith.ops.reduction import Reduce
 from tensmith.passes.base import Pass
-from tensmith.passes.chains import Link, anchor_of, join_chains, with_ops
+from tensmith.passes.chains import Chain, anchor_of, join_chains, with_ops
 
 _ROWS, _HEIGHTS = 24, (12, 8, 6, 4, 3, 2, 1)
 _POWERS = (Elementwise("exp"), Elementwise("fast_exp"))
@@ -42,14 +42,14 @@ class FuseAttention(Pass[Graph]):
         return join_chains(graph, functools.partial(_attention, target=self.target))
 
 
-def _attention(last: Node, uses: Counter[Value], target: Target) -> list[Link]:
+def _attention(last: Node, uses: Counter[Value], target: Target) -> Chain | None:
     mixing, weights = anchor_of(last) or (None, last.outputs[0])
     if not _is_batched(mixing) or mixing.data_order or weights.dtype != "float32":
-        return []
+        return None
     # Weights that several matrices of values share would be computed again for each.
     batches = zip(weights.shape[:-2], mixing.weight_shape[:-2], strict=True)
     if any(ours == 1 != theirs for ours, theirs in batches):
-        return []
+        return None
     softmax = _producers(weights, uses)
     for scores in _scores_of(softmax[0]) if softmax else ():
         product = _producers(scores, uses)
@@ -63,11 +63,13 @@ def _attention(last: Node, uses: Counter[Value], target: Target) -> list[Link]:
                 softmax[0]: _flushing,
                 last: reblocked,
             }
-            return [
-                (node, with_ops(node, changes[node]) if node in changes else node.op)
-                for node in (*product, *softmax, last)
-            ]
-    return []
+            return Chain(
+                [
+                    (node, with_ops(node, changes[node]) if node in changes else node.op)
+                    for node in (*product, *softmax, last)
+                ]
+            )
+    return None
 
 
 def _is_batched(op: Op | None) -> TypeGuard[TiledMatmul]:

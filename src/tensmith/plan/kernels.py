@@ -34,7 +34,7 @@ def compile_kernels(
         name = f"{stem}_{taken[stem]}" if taken[stem] else stem
         taken[stem] += 1
         window = memory.homes[first.outputs[0]].window
-        function = lower_group(first.op.body, name, library.target, window)
+        function = lower_group(first.op, name, library.target, window)
         shapes = [value.shape for value in (*first.inputs, *first.outputs)]
         library.add_kernel(function, [*shapes[:-1], window.whole] if window else shapes)
         functions.update(dict.fromkeys(nodes, name))

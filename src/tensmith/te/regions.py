@@ -1,5 +1,6 @@
 """Which part of a tensor a piece of code reads."""
 
+import functools
 import math
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
@@ -29,8 +30,9 @@ def span_read(indices: Sequence[Dim], size: Dim, fixed: Set[Symbol], multiple: i
     highs = [upper_bound(index, fixed) for index in indices]
     if any(bound is None for bound in (*lows, *highs)):
         return Span.whole(size)
-    low = symbolic.minimum(*[bound for bound in lows if bound is not None])
-    high = symbolic.maximum(*[bound for bound in highs if bound is not None])
+    # A bound that stands alone is left as it is spelled, so that its terms cancel in the extent.
+    low = functools.reduce(symbolic.minimum, [bound for bound in lows if bound is not None])
+    high = functools.reduce(symbolic.maximum, [bound for bound in highs if bound is not None])
     if multiple > 1:
         counts = symbolic.choices_of_minimum(high + 1 - low)
         high = (

@@ -60,7 +60,7 @@ class KernelTask(Task):
         inputs = [Value(TensorType(x.shape, self.subject.data.dtype)) for x in (data, packed)]
         result = template(*inputs)
         with LibraryBuilder(target) as builder:
-            function = lower_group(Graph(inputs, [result]), "candidate", target, None)
+            function = lower_group(Fused(Graph(inputs, [result])), "candidate", target, None)
             builder.add_kernel(function, [data.shape, packed.shape, result.shape])
             arguments = [data, packed, unwritten(static(result.shape), result.dtype)]
             program = Program.write(stem, builder.finish(), arguments)

@@ -23,7 +23,8 @@ def share_among_threads(stage: te.Stage, axes: Sequence[Axis], work: Dim) -> Axi
 
     Returns the loop that now stands where the last of `axes` stood.
     """
-    if stage.attachment or symbolic.highest(work) < _PARALLEL_WORK:
+    shared_already = stage.attachment or "parallel" in stage.kinds.values()
+    if shared_already or symbolic.highest(work) < _PARALLEL_WORK:
         return axes[-1]
     count = 1
     while count < len(axes) and _steps(axes[:count]) < _ENOUGH_TASKS:
