@@ -8,7 +8,9 @@ from tensmith import te
 from tensmith.core.target import Target
 from tensmith.graph import TensorType, constant
 from tensmith.graph.graph import constant_value
-from tensmith.kernels.cpu.matmul import TiledMatmul
+from tensmith.kernels.cpu.selection import select_template
+from tensmith.kernels.workload import Workload
+from tensmith.ops.products import MatMul
 
 
 @pytest.mark.parametrize("stored", [True, False], ids=["stored", "fed"])
@@ -41,14 +43,16 @@ def any_rows():
     """The compiler's own template, built once for a symbolic number of rows."""
     weight = np.random.default_rng(0).standard_normal((45, 50), "float32")
     rows, target = te.var("rows"), Target.parse("llvm")
-    template = TiledMatmul.chosen(TensorType((rows, 45), "float32"), constant(weight).type, target)
+    template = select_template(
+        Workload(MatMul(), TensorType((rows, 45), "float32"), constant(weight).type, True), target
+    )
     packed = constant_value(template.pack(constant(weight)))
     a, b = te.placeholder((rows, 45), name="a"), te.placeholder(packed.shape, name="b")
     product = template.lower(a, b)
     out = te.compute(product.shape, lambda i, j: product[i, j], "out")
     s = te.create_schedule(out.op)
     for stage in s.stages:
-        if stage.name == "reshape":
+        if stage.name in ("reshape", "products"):
             stage.compute_inline()
     template.schedule(s, out, target)
     return tensmith.build(s, [a, b, out]), weight, packed, template.tile

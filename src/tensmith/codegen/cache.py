@@ -1,6 +1,7 @@
-"""Keeps compiled objects on disk, keyed by the exact text that they were compiled from."""
+"""Keeps the compiler's results on disk, each keyed by the exact text that it was made from."""
 
 import contextlib
+import functools
 import hashlib
 import os
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import llvmlite
 import platformdirs
 
+import tensmith
 from tensmith.core.errors import TensmithError
 from tensmith.core.files import atomic_write
 
@@ -20,14 +22,22 @@ def cache_folder() -> Path:
     return Path(os.environ.get("TENSMITH_CACHE_DIR") or platformdirs.user_cache_dir("tensmith"))
 
 
+@functools.cache
+def compiler_digest() -> str:
+    """Changes with any of Tensmith's source, for results that depend on all of it."""
+    package = Path(tensmith.__file__).parent
+    sources = [path.read_bytes() for path in sorted(package.rglob("*.py"))]
+    return hashlib.sha256(b"".join([tensmith.__version__.encode(), *sources])).hexdigest()
+
+
 class CacheEntry:
     """A damaged entry is a miss, and a folder that cannot be written is done without."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, kind: str = "objects") -> None:
         self._key = hashlib.sha256(
             f"{_REVISION} {llvmlite.__version__}\n{text}".encode()
         ).hexdigest()
-        self._path = cache_folder() / "objects" / f"{self._key}.bin"
+        self._path = cache_folder() / kind / f"{self._key}.bin"
 
     def read(self) -> bytes | None:
         try:

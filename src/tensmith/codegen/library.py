@@ -1,11 +1,12 @@
 """Collects compiled functions into a runtime `Library`."""
 
 import hashlib
+import json
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Self
 
-from tensmith.codegen.cache import CacheEntry
+from tensmith.codegen.cache import CacheEntry, compiler_digest
 from tensmith.codegen.llvm import machine
 from tensmith.codegen.llvm.kernel import print_kernel
 from tensmith.codegen.llvm.workers import Emitter
@@ -33,11 +34,11 @@ class LibraryBuilder:
         self._modules: dict[str, str] = {}
         self._objects: list[tuple[CacheEntry, bytes | Future[bytes]]] = []
         self._emitter = Emitter(target)
-        self._functions: list[loops.Function] = []
+        self._functions: list[Callable[[], loops.Function]] = []
         self._sources: dict[str, Callable[[], str]] = {
             "ll": lambda: self._listing(";", lambda module: module),
             "asm": lambda: self._listing("#", lambda module: machine.emit_assembly(module, target)),
-            "tir": lambda: "\n\n".join(map(repr, self._functions)) + "\n",
+            "tir": lambda: "\n\n".join(repr(lowered()) for lowered in self._functions) + "\n",
         }
 
     def __enter__(self) -> Self:
@@ -57,7 +58,8 @@ class LibraryBuilder:
         # A symbol made from the code is safe whatever the function is called, and lets equal
         # kernels share one object, in this library and in the cache.
         symbol = f"{_UNNAMED}_{hashlib.sha256(kernel.text.encode()).hexdigest()[:16]}"
-        self._add_module(symbol, kernel.text.replace(f"@{_UNNAMED}", f"@{symbol}"))
+        text = kernel.text.replace(f"@{_UNNAMED}", f"@{symbol}")
+        self._add_module(symbol, machine.complete_module(text, self.target))
         written = loops.written_buffers(function.body)
         params = tuple(
             Parameter(param.name, shape, param.dtype, param in written)
@@ -71,16 +73,31 @@ class LibraryBuilder:
             kernel.scratch_bytes,
             kernel.thread_scratch_bytes,
         )
-        self._functions.append(function)
+        self._functions.append(lambda: function)
+
+    def add_cached_kernel(
+        self, name: str, recipe: str, lowered: Callable[[], loops.Function], shapes: Sequence[Shape]
+    ) -> None:
+        """`recipe` says all that decides the kernel. Once it is known, lowering is spared too."""
+        entry = CacheEntry(f"{compiler_digest()} {self.target.description} {recipe}", "kernels")
+        if stored := entry.read():
+            fields, module = json.loads(stored)
+            signature = self.signatures[name] = Signature.from_json(fields)
+            self._add_module(signature.symbol, module)
+            self._functions.append(lowered)
+        else:
+            self.add_kernel(lowered(), shapes)
+            signature = self.signatures[name]
+            entry.write(json.dumps([signature.to_json(), self._modules[signature.symbol]]).encode())
 
     def add_driver(self, text: str, listing: str) -> None:
         """`listing` is the graph that the driver runs, as text."""
-        self._add_module(DRIVER_NAME, text)
+        self._add_module(DRIVER_NAME, machine.complete_module(text, self.target))
         self._sources["graph"] = lambda: listing + "\n"
 
-    def _add_module(self, symbol: str, text: str) -> None:
+    def _add_module(self, symbol: str, module: str) -> None:
         if symbol not in self._modules:
-            module = self._modules[symbol] = machine.complete_module(text, self.target)
+            self._modules[symbol] = module
             entry = CacheEntry(module)
             self._objects.append((entry, entry.read() or self._emitter.submit(module)))
 

@@ -69,6 +69,11 @@ class Target:
     def has_fused_multiply_add(self) -> bool:
         return self.architecture == "aarch64" or "fma" in self.features
 
+    @property
+    def description(self) -> str:
+        """Every field, as text that is the same in every process."""
+        return repr({**vars(self), "features": sorted(self.features)})
+
     def __str__(self) -> str:
         named = cpus.CPU_FEATURES[self.architecture]
         cpu = self.cpu if self.cpu in named else "generic"

@@ -1,6 +1,7 @@
 """A template: one algorithm for an operator, with the parameters chosen for it."""
 
 import dataclasses
+import functools
 from dataclasses import dataclass
 from typing import Any, Generic, TypeAlias, TypeVar
 
@@ -55,13 +56,18 @@ class Template(Primitive, Generic[Plain]):
     def infer(self, *inputs: TensorType) -> TensorType:
         data, packed = inputs
         weight = TensorType(self.weight_shape, data.dtype)
-        require(packed == self.pack(Value(weight)).type, f"{packed} is not {weight}, packed")
+        require(packed == _packed_type(self, weight), f"{packed} is not {weight}, packed")
         result = self.plain.infer(data, weight)
         assert isinstance(result, TensorType)
         return result
 
     def evaluate(self, *inputs: Array) -> Array:
         return self.plain.results([inputs[0], self.unpack(inputs[1])])[0]
+
+
+@functools.lru_cache(maxsize=1024)  # every later pass asks again
+def _packed_type(template: Template[Any], weight: TensorType) -> TensorType:
+    return template.pack(Value(weight)).type
 
 
 Candidate: TypeAlias = tuple[float, Template[Any]]  # with its estimated cycles

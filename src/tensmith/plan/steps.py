@@ -3,19 +3,23 @@
 import contextlib
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 
-from tensmith.core import symbolic
+from tensmith.core import dtypes, symbolic
 from tensmith.core.abi import MAX_TENSOR_BYTES
+from tensmith.core.errors import listing
 from tensmith.core.symbolic import Dim
 from tensmith.graph import Graph, Node, Value
 from tensmith.graph.requirements import collecting, require_at_least, require_equal
 from tensmith.ops.control import If, Loop
 from tensmith.ops.fused import Fused
 from tensmith.ops.host import Host
+from tensmith.ops.indexing import Gather, GatherAt
 from tensmith.ops.movement import Concat
 from tensmith.ops.sizes import ReadSize
 from tensmith.plan.memory import MemoryPlan
 from tensmith.runtime.plan import Action, Step
 from tensmith.runtime.signature import Signature
+
+_DIVISIONS = ("div", "rem", "floordiv", "floormod")
 
 
 class StepWriter:
@@ -58,7 +62,7 @@ class StepWriter:
             for value in node.outputs if function else ():
                 self._reserve(value)
             sizes = self._signatures[function].sizes if function else ()
-            self._add("call", node.inputs, node.outputs, sizes, function=function)
+            self._add("call", node.inputs, node.outputs, sizes, _suspects(node), function)
 
     def _branch(self, node: Node, op: If) -> None:
         self._add("if", node.inputs[:1])
@@ -165,3 +169,15 @@ class StepWriter:
             self.steps.append(
                 Step(function, read, written, self._origin, action, tuple(sizes), note)
             )
+
+
+def _suspects(node: Node) -> str:
+    """Those of a kernel's nodes that look up or divide integers, if it has others too."""
+    names = dict.fromkeys(
+        name
+        for leaf in (node.op.leaves() if isinstance(node.op, Fused) else ())
+        if isinstance(leaf.op, Gather | GatherAt)
+        or (leaf.op.name in _DIVISIONS and not dtypes.is_float(leaf.outputs[0].dtype))
+        for name in leaf.origin
+    )
+    return listing(names) if 0 < len(names) < len(node.origin) else ""

@@ -11,7 +11,7 @@ from tensmith.core.symbolic import Dim, Shape, Sym, Symbol
 
 Region = Literal["input", "output", "weight", "arena", "heap"]
 Action = Literal[
-    "call",  # `function` on the tensors and `sizes`; a reshape or concat has no function
+    "call",  # `function`, if any, on the tensors and `sizes`; `note` has the nodes that can fail
     "host",  # the host operator `function`, with the JSON options `note`; it binds `sizes`
     "check_zero",  # fail with `note` unless sizes[0] is 0
     "check_sign",  # fail with `note` if sizes[0] is negative

@@ -60,7 +60,10 @@ class Workspace:
             raise self._failure(self._plan.steps[step], status)
 
     def _failure(self, step: Step, status: int) -> BaseException:
-        return ExecutionError(f"{abi.describe_status(status)} in node {listing(step.nodes)}")
+        suspects = step.action == "call" and status != abi.Status.OUT_OF_MEMORY and step.note
+        return ExecutionError(
+            f"{abi.describe_status(status)} in node {suspects or listing(step.nodes)}"
+        )
 
 
 class DynamicWorkspace(Workspace):

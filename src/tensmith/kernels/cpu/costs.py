@@ -87,6 +87,7 @@ def good_tiles(product: Product, target: Target, open_rows: bool = False) -> lis
     return [tile for _, tile in sorted(found)[:_TILES_TRIED]]
 
 
+@functools.lru_cache(maxsize=256)
 def tile_cycles(product: Product, tile: Tile, target: Target, chunks: int = 1) -> float:
     """For one product, with everything in cache."""
     lanes, size, total = vector_lanes(target, product.dtype), product.itemsize, 0.0

@@ -1,6 +1,7 @@
 """Picks the template for a convolution or a matrix product."""
 
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -46,15 +47,23 @@ def has_templates(op: Op, data: TensorType, weight: TensorType, is_constant: boo
 
 
 def candidates(workload: Workload, target: Target, winograd: bool) -> Iterator[Candidate]:
-    op, data, weight = workload.op, workload.data, workload.weight
-    if not isinstance(op, Conv):
-        yield from TiledMatmul.candidates(data, weight, target)
-        return
-    geometry = Geometry.of(op, data, weight.shape)
-    family = _direct_family(geometry, target)
-    yield from family.candidates(geometry, target)
-    if winograd and workload.is_constant and family is TiledConv:
-        yield from winograd_costs.candidates(geometry, target)
+    yield from _direct_candidates(workload, target)
+    yield from _winograd_candidates(workload, target) if winograd else ()
+
+
+def _direct_candidates(workload: Workload, target: Target) -> Iterator[Candidate]:
+    if not isinstance(workload.op, Conv):
+        return TiledMatmul.candidates(workload.data, workload.weight, target)
+    geometry = Geometry.of(workload.op, workload.data, workload.weight.shape)
+    return _direct_family(geometry, target).candidates(geometry, target)
+
+
+def _winograd_candidates(workload: Workload, target: Target) -> Iterator[Candidate]:
+    """Weights that are fed would have to be transformed at every call."""
+    if isinstance(workload.op, Conv) and workload.is_constant:
+        geometry = Geometry.of(workload.op, workload.data, workload.weight.shape)
+        if _direct_family(geometry, target) is TiledConv:
+            yield from winograd_costs.candidates(geometry, target)
 
 
 def _direct_family(
@@ -66,8 +75,13 @@ def _direct_family(
 
 
 @functools.lru_cache(maxsize=1024)
-def default_template(workload: Workload, target: Target, winograd: bool) -> Template[Any]:
-    return min(candidates(workload, target, winograd), key=lambda each: each[0])[1]
+def _cheapest(workload: Workload, target: Target, winograd: bool) -> Candidate:
+    found = _direct_candidates(workload, target)
+    if winograd:
+        found = itertools.chain(
+            [_cheapest(workload, target, False)], _winograd_candidates(workload, target)
+        )
+    return min(found, key=lambda each: each[0])
 
 
 def select_template(workload: Workload, target: Target, winograd: bool = False) -> Template[Any]:
@@ -76,7 +90,7 @@ def select_template(workload: Workload, target: Target, winograd: bool = False) 
         template = restored(workload, knobs, target)
         if winograd or not isinstance(template, WinogradConv):
             return template
-    return default_template(workload, target, winograd)
+    return _cheapest(workload, target, winograd)[1]
 
 
 def select_winograd(workload: Workload, target: Target) -> Template[Any] | None:
