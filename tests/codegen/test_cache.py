@@ -1,7 +1,8 @@
 import sys
 
+import numpy as np
 import pytest
-from onnx_models import small_cnn
+from onnx_models import Net, small_cnn
 
 import tensmith
 from tensmith.codegen.llvm import workers
@@ -21,12 +22,36 @@ def check(seed=0):
 def test_other_weights_need_no_new_code(folder, monkeypatch):
     check(seed=0)
     monkeypatch.setattr(workers.Emitter, "submit", None)
+    monkeypatch.setattr("tensmith.plan.kernels.lower_group", None)
     check(seed=1)
 
 
-def test_damaged_and_swapped_entries_are_compiled_again(folder):
+def test_a_cached_kernel_still_lists_its_source(folder):
+    net, y = small_cnn()
+    first, second = (tensmith.compile(net.model(y)).lib for _ in range(2))
+    for kind in ("tir", "ll"):
+        assert first.get_source(kind) == second.get_source(kind)
+
+
+def test_kernels_that_differ_in_any_way_are_kept_apart(folder):
+    for build in [
+        lambda net, x: net.Add(x, np.float32(2)),
+        lambda net, x: net.Mul(x, np.float32(2)),
+        lambda net, x: net.Mul(x, np.float32(3)),
+        lambda net, x: net.Concat(net.Mul(x, np.float32(3)), net.Neg(x), axis=0),
+        lambda net, x: net.Concat(net.Neg(x), net.Mul(x, np.float32(3)), axis=0),
+    ]:
+        net = Net()
+        net.check(y := build(net, net.input(4, 32)), levels=[3])
+    with tensmith.PassContext(config={"tir.disable_vectorize": True}):
+        assert " x float>" not in net.check(y, levels=[3]).lib.get_source("ll")
+    assert "fma" not in net.check(y, levels=[3], target="llvm -mcpu=generic").lib.get_source("ll")
+
+
+@pytest.mark.parametrize("kind", ["objects", "kernels"])
+def test_damaged_and_swapped_entries_are_compiled_again(folder, kind):
     check()
-    first, second, third, *_ = entries = sorted(folder.rglob("*.bin"))
+    first, second, third, *_ = entries = sorted(folder.glob(f"{kind}/*"))
     before = [entry.read_bytes() for entry in entries]
     first.write_bytes(before[0][:-9])
     second.write_bytes(before[2])
@@ -50,5 +75,5 @@ def test_helper_processes_compile_or_are_done_without(folder, monkeypatch, helpe
         monkeypatch.setattr(sys, "executable", str(folder / "python"))
     net, y = small_cnn()
     tensmith.compile(net.model(y))
-    assert (len(here) < len(list(folder.rglob("*.bin")))) == helpers_work
+    assert (len(here) < len(list(folder.glob("objects/*")))) == helpers_work
     check()

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from onnx_models import assert_all_close, onnxruntime_outputs, small_cnn
+from onnx_models import Net, assert_all_close, onnxruntime_outputs, small_cnn
 from pass_listing import after
 
 import tensmith
@@ -166,3 +166,39 @@ def test_memory_is_reused_and_concat_is_not_a_copy(net):
     joined = net.Concat(net.Neg("x0"), net.Abs("x0"), axis=1)
     model = net.check(joined, levels=[3])
     assert (model.arena_bytes, len(model.lib.signatures)) == (0, 2)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_taps_that_see_only_padding_are_dropped(seed):
+    net = Net(seed)
+    size, window, stride, dilation, before, after_ = net.random.integers(
+        [1, 1, 1, 1, 0, 0], [4, 6, 4, 3, 7, 7]
+    ).tolist()
+    after_ = max(after_, (window - 1) * dilation + 1 - size - before)
+    attributes = {"strides": [stride], "dilations": [dilation], "pads": [before, after_]}
+    y = net.Conv(net.input(1, 2, size), net.noise(3, 2, window), **attributes)
+    assert after(net, y, passes.CanonicalizeOps()) == "conv"
+
+
+def test_a_depth_of_one_needs_one_tap_of_three(net):
+    y = net.conv(net.input(1, 2, 1, 4, 4), 2, 2, rank=3, bias=False)
+    (node,) = passes.CanonicalizeOps()(tensmith.from_onnx(net.model(y))).nodes
+    assert node.inputs[1].shape == (2, 2, 1, 3, 3)
+
+
+def test_a_residual_sum_overwrites_its_shortcut_unless_that_is_read_again(net):
+    shortcut = net.Relu(net.MatMul(net.input(64, 64), net.noise(64, 64)))
+    narrow = net.MatMul(shortcut, net.noise(64, 4))
+    total = net.Add(net.MatMul(narrow, net.noise(4, 64)), shortcut)
+    y = net.MatMul(total, net.noise(64, 4))
+    assert net.check(y, levels=[3]).arena_bytes < 2 * 64 * 64 * 4
+    net.check(y, net.MatMul(shortcut, total), levels=[3])
+    net.check(
+        net.MatMul(net.Add(net.MatMul(shortcut, net.noise(64, 64)), shortcut), net.noise(64, 4))
+    )
+    net.check(
+        net.MatMul(
+            net.Add(net.Transpose(shortcut), net.Reshape(shortcut, np.array([64, 64]))),
+            net.noise(64, 4),
+        )
+    )

@@ -106,10 +106,10 @@ def test_threads_call_with_different_sizes(encoder):
 
 
 def test_the_plain_schedule_gives_the_same_answer(encoder, monkeypatch):
-    def defeated(body, tensors, *rest):
-        if any(not isinstance(size, int) for tensor in tensors.values() for size in tensor.shape):
+    def defeated(links, *rest):
+        if any(not isinstance(n, int) for x in links[0].tensors.values() for n in x.shape):
             raise lowering.ScheduleError("too hard")
-        return scheduled(body, tensors, *rest)
+        return scheduled(links, *rest)
 
     scheduled = lowering._scheduled
     monkeypatch.setattr(lowering, "plain_schedule", PLAIN_SCHEDULE)

@@ -36,6 +36,9 @@ class Template(Primitive, Generic[Plain]):
         }
         return {"template": self.name, **chosen}
 
+    def accepts(self, weight: Value) -> bool:
+        return True
+
     def pack(self, weight: Value) -> Value:
         raise NotImplementedError
 

@@ -45,6 +45,8 @@ def use_templates(
         template = None
         if has_templates(op, data.type, weight.type, is_constant):
             template = choose(Workload(op, data.type, weight.type, is_constant), target)
+        if template and not template.accepts(weight):
+            template = None
         if template is None:
             return op(data, weight)
         if (weight, template) not in packed:

@@ -18,7 +18,7 @@ from tensmith.core import symbolic
 from tensmith.core.abi import MAX_TENSOR_BYTES
 from tensmith.core.target import Target, TargetLike
 from tensmith.graph import Graph, Node, Op, Value
-from tensmith.kernels.cpu.costs import fits_registers
+from tensmith.kernels.cpu.costs import free_registers
 from tensmith.kernels.cpu.loops import typical, vector_lanes
 from tensmith.kernels.cpu.matmul import TiledMatmul
 from tensmith.kernels.cpu.tiles import Blocking, Tile
@@ -125,7 +125,7 @@ def _reblocked(op: Op, rows: int, target: Target) -> Op:
         tile = next(
             each
             for each in tiles
-            if each.rows <= tile.rows + 1 and fits_registers(each, lanes, target)
+            if each.rows <= tile.rows + 1 and free_registers(each, lanes, target) >= 0
         )
     panels = -(-min(symbolic.highest(op.weight_shape[-1]), MAX_TENSOR_BYTES) // tile.lanes)
     blocking = Blocking(-(-min(rows, _ROWS) // tile.rows) * tile.rows, int(panels))

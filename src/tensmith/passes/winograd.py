@@ -1,9 +1,9 @@
-"""Runs 3x3, stride-1 convolutions by Winograd's algorithm. It is in no level; require it by name.
+"""Runs convolutions by Winograd's algorithm, wherever the cost model finds that faster.
 
-    conv(x, const[64, 64, 3, 3])    ->    winograd_conv(x, const[1, 4, 36, 64, 16], side=4)
+    conv(x, const[64, 64, 3, 3])    ->    winograd_conv(x, const[1, 4, 36, 64, 16], sides=(4, 4))
 
-It multiplies up to four times less. In return, errors grow to about 1e-5 of the largest result,
-and a NaN or infinity spreads over its whole tile of results.
+It multiplies several times less. In return, errors grow to about 1e-5 of the largest result, and
+a NaN or infinity spreads over every box of results whose patch holds it.
 """
 
 from tensmith.core.target import Target, TargetLike

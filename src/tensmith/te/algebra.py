@@ -166,7 +166,7 @@ def constant_ceiling(dim: Dim) -> Limit:
     """A constant that `dim` never exceeds. It sees that ``(x + 9) // 4 - x // 4`` is at most 3."""
     best = highest(dim)
     for choice in choices_of_minimum(dim):
-        scale = 1
+        best, scale = min(best, highest(choice)), 1
         while (relaxed := _without_a_quotient(choice, largest=True)) is not None:
             choice, scale = relaxed[0], scale * relaxed[1]
             if not math.isinf(highest(choice)):

@@ -21,7 +21,7 @@ from tensmith.ops.movement import inside
 from tensmith.ops.products import Conv
 from tensmith.te.expr import Axis, Expr
 
-_PIXELS = (8, 14, 4)
+_PIXELS = (8, 12, 4)
 _MAX_UNROLLED_TAPS = 11
 
 

@@ -26,6 +26,7 @@ _LEAST_CHUNK = 128
 _ROW_READ, _VECTOR_READ = 0.2, 0.2  # cycles that a load costs even when it is hidden
 _SECOND_LEVEL_BYTE = 0.0015  # likewise, for a byte that the first-level cache does not keep
 _TILE_START, _SUM_STORE = 50.0, 1.0
+_SPILL_RISK = 0.06
 _TASK_START = 70.0
 LAUNCH = 20000.0
 _MEMORY_BYTE = 0.28  # cycles for one core to fetch a byte
@@ -66,12 +67,13 @@ class Product:
         return dtypes.itemsize(self.dtype)
 
 
-def fits_registers(tile: Tile, lanes: int, target: Target) -> bool:
+def free_registers(tile: Tile, lanes: int, target: Target) -> int:
+    """Negative for a tile that does not fit."""
     vectors = tile.lanes // lanes
-    spare = 1 if target.has_fused_multiply_add else 3  # the broadcast, and bare products
+    spare = 1 if target.has_fused_multiply_add else 1 + max(vectors, 2)  # broadcast and products
     spare += 3 * (target.vector_registers > 16)  # LLVM spills from a long tile that fills them all
     held = vectors if tile.rows > 1 else 1
-    return tile.rows * vectors + held + spare <= target.vector_registers
+    return target.vector_registers - tile.rows * vectors - held - spare
 
 
 def good_tiles(product: Product, target: Target, open_rows: bool = False) -> list[Tile]:
@@ -82,7 +84,7 @@ def good_tiles(product: Product, target: Target, open_rows: bool = False) -> lis
     found = []
     for width in range(lanes, min(MAX_VECTORS * lanes, product.columns + lanes - 1) + 1, lanes):
         tiles = [Tile(rows, width) for rows in range(1, min(most, product.rows) + 1)]
-        fitting = [tile for tile in tiles if fits_registers(tile, lanes, target)]
+        fitting = [tile for tile in tiles if free_registers(tile, lanes, target) >= 0]
         found += sorted((tile_cycles(product, tile, target), tile) for tile in fitting)[:1]
     return [tile for _, tile in sorted(found)[:_TILES_TRIED]]
 
@@ -101,7 +103,8 @@ def tile_cycles(product: Product, tile: Tile, target: Target, chunks: int = 1) -
             step += (height + width * lost) * size * _SECOND_LEVEL_BYTE
             ends = _TILE_START * chunks + height * vectors * _SUM_STORE * (2 * chunks - 1)
             total += down * across * (step * product.depth + ends)
-    return total
+    crowded = target.vector_registers <= 16 and free_registers(tile, lanes, target) == 0
+    return total * (1 + _SPILL_RISK * crowded)
 
 
 def _pieces(total: int, step: int) -> list[tuple[int, int]]:

@@ -115,7 +115,7 @@ def sum_products(
 def in_whole_vectors(stage: te.Stage, columns: Dim, tile: Tile, target: Target) -> None:
     """58 columns would take five operations a row, and 64 take four. Open ones get whole tiles."""
     lanes = vector_lanes(target, stage.outputs[0].dtype)
-    if not isinstance(columns, int) or (columns % lanes).bit_count() > 1:
+    if not isinstance(columns, int) or (columns % lanes and columns.bit_count() > 1):
         last = stage.require_compute("align").axis[-1]
         stage.align_extent(last, lanes if isinstance(columns, int) else tile.lanes)
 

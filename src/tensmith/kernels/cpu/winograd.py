@@ -19,6 +19,7 @@ from tensmith.core.dtypes import Array
 from tensmith.core.symbolic import Dim, Shape
 from tensmith.core.target import Target
 from tensmith.graph import Value, constant
+from tensmith.graph.graph import constant_value
 from tensmith.kernels.cpu import generic, tiles
 from tensmith.kernels.cpu.conv_geometry import Geometry
 from tensmith.kernels.cpu.loops import share_among_threads, vector_lanes
@@ -69,6 +70,11 @@ class WinogradConv(Template[Conv]):
 
     def _weight_matrix(self) -> Array:
         return functools.reduce(np.kron, [form.weight_matrix() for form in self._forms.values()])
+
+    def accepts(self, weight: Value) -> bool:
+        """The transform would turn an infinite weight into NaNs."""
+        known = constant_value(weight)
+        return known is not None and bool(np.isfinite(known).all())
 
     def pack(self, weight: Value) -> Value:
         """``[group, panel, point, direct tap and input channel, lane]``"""
