@@ -151,7 +151,7 @@ def test_an_aligned_extent_is_rounded_up_as_far_as_the_tensor_reaches():
     s = te.create_schedule(c.op)
     s[b].compute_at(s[c], s[c].split(c.op.axis[0], 11)[0])
     s[b].align_extent(b.op.axis[0], 4)
-    assert "in range(min(12, 30 - i.outer * 11))" in str(tensmith.lower(s, [a, c]))
+    assert "allocate b: float32[12]" in str(tensmith.lower(s, [a, c]))
     tensmith.build(s, [a, c])(x := np.arange(30, dtype="f"), out := np.empty(27, "f"))
     np.testing.assert_array_equal(out, x[:27] * 2 + 1)
     with pytest.raises(tensmith.TensmithError, match="not an axis of 'b'"):

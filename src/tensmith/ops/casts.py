@@ -16,6 +16,9 @@ from tensmith.te.expr import Call, Expr, call
 
 Rounding = Literal["up", "down", "nearest"]
 _POWERS_OF_TWO = "float8_e8m0fnu"
+# ONNX leaves a float outside a narrow integer's range undefined. Its reference and its tests take
+# what ml_dtypes gives: the low bits in some releases, and zero in others.
+_REFERENCE_WRAPS = bool(np.array(17, "float32").astype("int4") != 0)
 
 
 class _Format(NamedTuple):
@@ -164,9 +167,10 @@ def cast(x: Value, dtype: str, saturate: bool = True, rounding: Rounding = "up")
     if x.dtype in dtypes.NARROW:
         return cast(Widen(x.dtype)(x), dtype, saturate, rounding)
     if dtype in dtypes.NARROW_INTEGERS:
-        if dtypes.is_float(x.dtype):  # out of range is undefined, and 0 in ONNX's reference
-            limits = ml_dtypes.iinfo(dtype)
-            x = Value.calculate("select", (x > limits.min - 1) & (x < limits.max + 1), x, 0)
+        if dtypes.is_float(x.dtype):
+            limits = np.iinfo("int32") if _REFERENCE_WRAPS else ml_dtypes.iinfo(dtype)
+            within = (x > float(limits.min - 1)) & (x < float(limits.max + 1))
+            x = cast(Value.calculate("select", within, x, 0), "int32")
         return Narrow(dtype)(cast(x, "uint8"))
     if dtype in dtypes.NARROW_FLOATS:
         exact = "float64" if x.dtype != "float32" and dtypes.itemsize(x.dtype) > 2 else "float32"

@@ -70,7 +70,7 @@ class Product:
 def free_registers(tile: Tile, lanes: int, target: Target) -> int:
     """Negative for a tile that does not fit."""
     vectors = tile.lanes // lanes
-    spare = 1 if target.has_fused_multiply_add else 1 + max(vectors, 2)  # broadcast and products
+    spare = 1 if target.has_fused_multiply_add else 5  # the broadcast, its copies and products
     spare += 3 * (target.vector_registers > 16)  # LLVM spills from a long tile that fills them all
     held = vectors if tile.rows > 1 else 1
     return target.vector_registers - tile.rows * vectors - held - spare
