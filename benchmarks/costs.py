@@ -10,6 +10,8 @@ import argparse
 import multiprocessing
 import os
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 import timeit
@@ -45,6 +47,17 @@ def load_seconds(package: Path) -> float:
     start = time.perf_counter()
     tensmith.load(package)
     return time.perf_counter() - start
+
+
+def peak_bytes(package: Path) -> float:
+    """Beyond the packed weights, for a process that loads a package and calls it."""
+    script = (
+        "import sys, numpy, tensmith; model = tensmith.load(sys.argv[1]);"
+        "model(*[numpy.ones(each.shape, each.dtype) for each in model.inputs]);"
+        "peak = open('/proc/self/status').read().split('VmHWM:')[1].split()[0];"
+        "print(int(peak) * 1024 - sum(x.nbytes for x in model.params.values()))"
+    )
+    return float(subprocess.check_output([sys.executable, "-c", script, package]))
 
 
 def chain(length: int) -> onnx.ModelProto:
@@ -106,6 +119,8 @@ def main() -> None:
         print(f"compile, empty cache  {fresh(compile_seconds, path):.2f} s")
         print(f"compile, warm cache   {fresh(compile_seconds, path, scratch):.2f} s")
         print(f"load                  {fresh(load_seconds, package):.2f} s")
+        print(f"packed weights        {sum(x.nbytes for x in model.params.values()) / 1e6:.0f} MB")
+        print(f"peak beyond them      {peak_bytes(package) / 1e6:.0f} MB")
         print(f"activation arena      {model.arena_bytes / 1e6:.1f} MB")
         print(f"one-operator call     {fresh(call_seconds) * 1e6:.1f} microseconds")
         short, long = (fresh(compile_seconds, chain(length)) for length in (500, 5000))
