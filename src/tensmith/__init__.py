@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from tensmith import onnx_backend, passes, te, tuning
+    from tensmith import nn, onnx_backend, passes, te, tuning, zoo
     from tensmith.codegen.library import build
     from tensmith.core.errors import TensmithError
     from tensmith.core.options import PassContext
     from tensmith.core.records import apply_history_best
     from tensmith.frontends.onnx import from_onnx
+    from tensmith.nn.gradients import gradient_graph, gradients
     from tensmith.pipeline import compile
     from tensmith.runtime import ndarray as nd
     from tensmith.runtime.executor import GraphExecutor
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
     from tensmith.tuning import tune
 
 _MODULES = {"nd": "runtime.ndarray"} | {
-    name: name for name in ("onnx_backend", "passes", "te", "tuning")
+    name: name for name in ("nn", "onnx_backend", "passes", "te", "tuning", "zoo")
 }
 _HOMES = {
     "GraphExecutor": "runtime.executor",
@@ -38,6 +39,8 @@ _HOMES = {
     "compile": "pipeline",
     "cpu": "runtime.ndarray",
     "from_onnx": "frontends.onnx",
+    "gradient_graph": "nn.gradients",
+    "gradients": "nn.gradients",
     "load": "runtime.model",
     "load_module": "runtime.library",
     "load_params": "runtime.params",
@@ -48,8 +51,9 @@ _HOMES = {
 
 __all__ = [
     "GraphExecutor", "Model", "PassContext", "TensmithError", "apply_history_best", "build",
-    "compile", "cpu", "from_onnx", "load", "load_module", "load_params", "lower", "nd",
-    "onnx_backend", "passes", "save_params", "te", "tune", "tuning",
+    "compile", "cpu", "from_onnx", "gradient_graph", "gradients", "load", "load_module",
+    "load_params", "lower", "nd", "nn", "onnx_backend", "passes", "save_params", "te", "tune",
+    "tuning", "zoo",
 ]  # fmt: skip
 
 

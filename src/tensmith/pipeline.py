@@ -7,7 +7,7 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from tensmith import passes
+from tensmith import nn, passes
 from tensmith.codegen.library import LibraryBuilder
 from tensmith.core.errors import ModelError, NotConstantError, OptionError
 from tensmith.core.options import PassContext
@@ -15,6 +15,7 @@ from tensmith.core.symbolic import Symbol
 from tensmith.core.target import Target, TargetLike
 from tensmith.graph import Graph, verify
 from tensmith.graph.regions import map_regions
+from tensmith.nn.graphs import with_values
 from tensmith.passes.alter_op_layout import use_templates
 from tensmith.passes.base import Pass
 from tensmith.passes.fuse_ops import group_nodes
@@ -35,19 +36,21 @@ if TYPE_CHECKING:
 
 
 def compile(
-    model: "str | os.PathLike[str] | onnx.ModelProto | Graph",
+    model: "str | os.PathLike[str] | onnx.ModelProto | Graph | nn.Symbol | list[nn.Symbol]",
     target: TargetLike = "llvm",
     shapes: Mapping[str, Any] | None = None,
     opt_level: int | None = None,
     values: Mapping[str, Any] | None = None,
 ) -> Model:
-    """Compile an ONNX file, an ``onnx.ModelProto`` or a graph into native code.
+    """Compile an ONNX file, an ``onnx.ModelProto``, a graph or symbols into native code.
 
     Sizes that the model leaves open stay open, unless `shapes` fixes them. `values` turns inputs
     into constants. `opt_level` defaults to that of the enclosing `PassContext`, or 3.
     """
     context, target = PassContext.current(), Target.parse(target)
     with context if opt_level is None else context.at_level(opt_level):
+        if isinstance(model, nn.Symbol | list):
+            return compile_graph(nn.to_graph(model, shapes, values=values), target)
         if not isinstance(model, Graph):
             return compile_onnx(model, target, shapes, values)
         fixed = {value.name: value.shape for value in model.inputs}
@@ -56,9 +59,7 @@ def compile(
                 raise OptionError(
                     f"the graph has no input {name!r} of shape {shape}; give shapes to from_onnx"
                 )
-        if values:
-            raise OptionError("a graph's inputs cannot be fixed any more; give values to from_onnx")
-        return compile_graph(model, target)
+        return compile_graph(with_values(model, values), target)
 
 
 def compile_onnx(

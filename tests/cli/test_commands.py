@@ -79,7 +79,7 @@ def test_the_zoo_runs_with_nothing_to_download(name, tmp_path):
         tmp_path / "out.npz",
     ]
     tensmith_says("run", f"zoo:{name}", *flags)
-    (by_numpy,) = zoo.network(name, x.shape).evaluate(x)
+    (by_numpy,) = zoo.network(name, shape=x.shape).evaluate(x)
     assert 0.1 < by_numpy.std() < 100
     with np.load(tmp_path / "out.npz") as saved:
         assert_all_close([saved["output_0"]], [by_numpy])

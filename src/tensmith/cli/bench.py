@@ -13,7 +13,7 @@ import numpy as np
 from tensmith.cli.arrays import flat_outputs, read_arrays
 from tensmith.cli.display import print_table, progress_bar
 from tensmith.cli.inputs import completed, fill_option, inputs_option
-from tensmith.cli.settings import Settings, records_option, with_settings, zoo_graph
+from tensmith.cli.settings import ZOO_PREFIX, Settings, records_option, with_settings, zoo_graph
 from tensmith.cli.verify import compare
 from tensmith.core.cores import MAX_THREADS, thread_count
 from tensmith.core.errors import listing
@@ -54,12 +54,12 @@ def bench_command(
     settings: Settings,
 ) -> None:
     """Time MODEL beside ONNX Runtime and OpenVINO. Exits with 1 if their answers differ."""
-    from tensmith import benchmark, zoo
+    from tensmith import benchmark
 
     if looks_like_archive(model):
         raise click.UsageError(f"{model} is a package, and other engines need the ONNX file")
     peers = list(filter(benchmark.is_installed, benchmark.PEERS))
-    if model.startswith(zoo.PREFIX):
+    if model.startswith(ZOO_PREFIX):
         peers = []
         click.echo("Other engines need an ONNX file, so Tensmith runs alone", err=True)
     elif missing := [peer for peer in benchmark.PEERS if peer not in peers]:

@@ -12,7 +12,7 @@ import click
 
 from tensmith.cli.arrays import read_arrays
 from tensmith.cli.display import progress_bar
-from tensmith.core.errors import InputError
+from tensmith.core.errors import InputError, listing
 from tensmith.core.options import MAX_OPT_LEVEL, PassContext
 from tensmith.core.records import History, read_log
 from tensmith.core.target import Target
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from tensmith.graph import Graph
 
 Shapes = Mapping[str, tuple[int, ...]]
+ZOO_PREFIX = "zoo:"
+_ZOO_OPTIONS = {"batch_size": int, "dtype": str, "layout": str, "num_classes": int, "seed": int}
 # The name runs to the colon before the bracket, so it may hold colons, slashes and spaces.
 _SHAPE = re.compile(r"(.+?):\s*[\[(]([^\[\]()]*)[\])](?:[\s,;]+|$)", re.DOTALL)
 
@@ -107,15 +109,25 @@ class Settings:
 
 
 def zoo_graph(source: str, shapes: Shapes, values: Mapping[str, Any]) -> "Graph | None":
+    """For a source such as ``zoo:resnet-50,batch_size=8,layout=NHWC``."""
+    if not source.startswith(ZOO_PREFIX):
+        return None
     from tensmith import zoo
 
-    if not source.startswith(zoo.PREFIX):
-        return None
     if unknown := set(shapes) - {zoo.INPUT_NAME}:
         raise InputError(f"{source} has no input {unknown.pop()!r}; expected {zoo.INPUT_NAME!r}")
     if values:
         raise InputError(f"the input of {source} cannot be fixed")
-    return zoo.network(source.removeprefix(zoo.PREFIX), *shapes.values())
+    name, *pairs = map(str.strip, source.removeprefix(ZOO_PREFIX).split(","))
+    options: dict[str, Any] = {}
+    for key, _, text in (map(str.strip, pair.partition("=")) for pair in pairs):
+        if key not in _ZOO_OPTIONS:
+            raise InputError(f"{source}: unknown option {key!r}; use {listing(_ZOO_OPTIONS)}")
+        is_number = _ZOO_OPTIONS[key] is int
+        if is_number and not re.fullmatch("[0-9]{1,9}", text):
+            raise InputError(f"{source}: {key} must be a whole number, not {text!r}")
+        options[key] = int(text) if is_number else text
+    return zoo.network(name, shape=shapes.get(zoo.INPUT_NAME), **options)
 
 
 shapes_option = click.option(

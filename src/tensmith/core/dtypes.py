@@ -101,3 +101,8 @@ def highest(dtype: str) -> Scalar:
 def reduction_identity(kind: str, dtype: str) -> Scalar:
     """The result of reducing nothing with ``sum``, ``prod``, ``max`` or ``min``."""
     return {"sum": 0, "prod": 1, "max": lowest(dtype), "min": highest(dtype)}[kind]
+
+
+def is_fractional(dtype: str) -> bool:
+    """Whether it is a float of any width, and so can have a gradient."""
+    return dtype in FLOATS or dtype in NARROW_FLOATS

@@ -71,10 +71,11 @@ class Value:
     """A graph input, a constant (it has `data`), or a result of `node`.
 
     `name` is the user's name for the tensor. If the axes have been reordered since, `layout`
-    says which of the user's axes each one is.
+    says which of the user's axes each one is. A constant that was folded from the user's weights
+    has the same value, unfolded, as its `source`, so that gradients can still reach them.
     """
 
-    __slots__ = ("data", "layout", "name", "node", "type")
+    __slots__ = ("data", "layout", "name", "node", "source", "type")
     __array_ufunc__ = None
     calculate: ClassVar[Callable[..., Value]]  # `ops.arithmetic` sets it; ``==`` stays identity
 
@@ -106,6 +107,7 @@ class Value:
     ) -> None:
         self.type, self.name, self.node, self.data = type, name, node, data
         self.layout: tuple[int, ...] | None = None
+        self.source: Value | None = None
 
     @property
     def shape(self) -> Shape:
@@ -223,7 +225,13 @@ class Op:
         )
         if small and self.foldable:
             if all(value.node is None for value in inputs):
-                return tuple(map(constant, self.results(known)))
+                results = tuple(map(constant, self.results(known)))
+                if any(dtypes.is_fractional(x.dtype) and (x.name or x.source) for x in inputs):
+                    for result, source in zip(
+                        results, Node(self, inputs, types).outputs, strict=True
+                    ):
+                        result.source = source
+                return results
             if types[0].dtype in ("int64", "bool") and (folded := self.fold_sizes(*known)):
                 return (folded,)
         return Node(self, inputs, types).outputs

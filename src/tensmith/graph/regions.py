@@ -74,6 +74,8 @@ def close_over(sketches: Sequence[Sketch]) -> tuple[tuple[Graph, ...], list[Valu
     # Inside, weights must be constants for their packing to be done once.
     arrays = {value: constant_value(value) for _, read in contents for value in read}
     constants = {value: constant(array) for value, array in arrays.items() if array is not None}
+    for value, copy in constants.items():
+        copy.source = value
     captured = [value for value in arrays if value not in constants]
     regions = []
     for sketch, (nodes, _) in zip(sketches, contents, strict=True):

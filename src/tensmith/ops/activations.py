@@ -41,9 +41,10 @@ def softsign(x: Value) -> Value:
 
 def softplus(x: Value) -> Value:
     """``max(x, 0) + log1p(exp(-|x|))``, which neither overflows nor loses small results."""
-    small = exp(-abs(x))
+    positive = x > 0  # one test for both parts, so that the slope at 0 is right
+    small = exp(select(positive, -x, x))
     rounded = small + 1
-    return relu(x) + (log(rounded) + (small - (rounded - 1)) / rounded)
+    return select(positive, x, 0) + (log(rounded) + (small - (rounded - 1)) / rounded)
 
 
 def gelu(x: Value, by_tanh: bool = False) -> Value:

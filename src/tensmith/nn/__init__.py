@@ -1,0 +1,83 @@
+"""Networks written in Python, whose weights' shapes and types are worked out for you.
+
+See ``docs/networks.md``.
+"""
+
+from tensmith.nn.graphs import infer_dtype, infer_shape, precompute_prune, to_graph
+from tensmith.nn.initializers import Constant, He, Normal, Uniform, Xavier, init_params
+from tensmith.nn.layers import (
+    attention,
+    avg_pool1d,
+    avg_pool2d,
+    avg_pool3d,
+    batch_norm,
+    conv1d,
+    conv2d,
+    conv2d_transpose,
+    conv3d,
+    dense,
+    embedding,
+    global_avg_pool,
+    global_max_pool,
+    layer_norm,
+    lstm,
+    max_pool1d,
+    max_pool2d,
+    max_pool3d,
+    softmax_cross_entropy,
+)  # fmt: skip
+from tensmith.nn.operators import (
+    abs,
+    block_grad,
+    cast,
+    clip,
+    concatenate,
+    elemwise_add,
+    elemwise_div,
+    elemwise_mul,
+    elemwise_sub,
+    elemwise_sum,
+    exp,
+    expand_dims,
+    flatten,
+    full,
+    full_like,
+    gelu,
+    leaky_relu,
+    log,
+    log_softmax,
+    matmul,
+    max,
+    maximum,
+    mean,
+    min,
+    minimum,
+    ones_like,
+    pad,
+    relu,
+    reshape,
+    sigmoid,
+    softmax,
+    split,
+    sqrt,
+    squeeze,
+    sum,
+    take,
+    tanh,
+    transpose,
+    zeros_like,
+)  # fmt: skip
+from tensmith.nn.symbol import Group, Symbol, Variable
+
+__all__ = [
+    "Constant", "Group", "He", "Normal", "Symbol", "Uniform", "Variable", "Xavier", "abs",
+    "attention", "avg_pool1d", "avg_pool2d", "avg_pool3d", "batch_norm", "block_grad", "cast",
+    "clip", "concatenate", "conv1d", "conv2d", "conv2d_transpose", "conv3d", "dense",
+    "elemwise_add", "elemwise_div", "elemwise_mul", "elemwise_sub", "elemwise_sum", "embedding",
+    "exp", "expand_dims", "flatten", "full", "full_like", "gelu", "global_avg_pool",
+    "global_max_pool", "infer_dtype", "infer_shape", "init_params", "layer_norm", "leaky_relu",
+    "log", "log_softmax", "lstm", "matmul", "max", "max_pool1d", "max_pool2d", "max_pool3d",
+    "maximum", "mean", "min", "minimum", "ones_like", "pad", "precompute_prune", "relu", "reshape",
+    "sigmoid", "softmax", "softmax_cross_entropy", "split", "sqrt", "squeeze", "sum", "take",
+    "tanh", "to_graph", "transpose", "zeros_like",
+]  # fmt: skip

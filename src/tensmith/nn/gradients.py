@@ -1,0 +1,154 @@
+"""The public ways to differentiate: on symbols, and on any graph."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tensmith.core import dtypes
+from tensmith.core.errors import InputError, ModelError, listing, suggestion
+from tensmith.core.symbolic import Shape
+from tensmith.graph import Graph, Value, constant, variable
+from tensmith.graph.nodes import recording_bindings
+from tensmith.nn.graphs import with_values
+from tensmith.nn.operators import ones_like
+from tensmith.nn.solver import results_of
+from tensmith.nn.symbol import Group, Layer, Port, Symbol, Variable, layer_name, layers_of
+from tensmith.ops import shapes
+from tensmith.passes.differentiate import backpropagate, distinct
+from tensmith.passes.replay import Replay, origins_of
+
+Symbols = Symbol | Sequence[Symbol]
+
+
+def gradients(
+    ys: Symbols, xs: Symbols, grad_ys: Symbol | Sequence[Symbol | None] | None = None
+) -> list[Symbol]:
+    """For each of `xs`, the gradient of the sum of all `ys`, each weighted by its `grad_ys`."""
+    results, wanted = Group(ys).ports, Group(xs).ports
+    listed = [None] * len(results) if grad_ys is None else list(grad_ys)
+    seeds = {i: Group([seed]).ports[0] for i, seed in enumerate(listed) if seed is not None}
+    if len(listed) != len(results):
+        raise ModelError(f"there are {len(results)} ys, but {len(listed)} grad_ys")
+    first_seed = len(results) + len(wanted)
+
+    def build(*values: Value) -> list[Value]:
+        given = dict(zip(seeds, values[first_seed:], strict=True))
+        for port, value in zip(wanted, values[len(results) :], strict=False):
+            _require_float(port.name, value)
+        pairs = [(y, given.get(i)) for i, y in enumerate(values[: len(results)])]
+        return backpropagate(pairs, values[len(results) : first_seed])
+
+    def hint(known: list[Shape | None], _: object) -> list[Shape | None]:
+        return [None] * first_seed + [known[i] for i in seeds]
+
+    types = [*range(first_seed), *seeds, *range(len(results), first_seed)]
+    inputs = [*results, *wanted, *seeds.values()]
+    layer = Layer(
+        layer_name("gradients", None), inputs, build, len(wanted), types, hint, watched=wanted
+    )
+    return [Symbol([Port(layer, number)]) for number in range(len(wanted))]
+
+
+def gradient_graph(
+    graph: Graph | Symbol,
+    wrt: Sequence[str],
+    grad_outputs: Sequence[Any] | None = None,
+    *,
+    feed_weights: bool = False,
+    keep_outputs: bool = False,
+) -> Any:
+    """A graph with an output ``NAME_grad`` for each input, weight or inner tensor in `wrt`.
+
+    Each of `grad_outputs` is None for ones, an array, or the name of a new input. `feed_weights`
+    makes the weights in `wrt` inputs too, and `keep_outputs` appends the graph's own outputs.
+    """
+    names = [wrt] if isinstance(wrt, str) else list(wrt)
+    if not isinstance(graph, Graph | Symbol):
+        raise ModelError(
+            f"expected a symbol or a graph, as from_onnx returns, not {type(graph).__name__}"
+        )
+    if not names:
+        raise InputError("wrt must name at least one tensor")
+    count = len(graph.outputs if isinstance(graph, Graph) else graph)
+    seeds = [None] * count if grad_outputs is None else list(grad_outputs)
+    if len(seeds) != count:
+        raise InputError(
+            f"the graph has {count} output(s), but there are {len(seeds)} grad_outputs"
+        )
+    if isinstance(graph, Symbol):
+        return _of_symbol(graph, names, seeds, keep_outputs)
+
+    wanted = _named(
+        names,
+        {str(x.name): x for x in reversed([*graph.inputs, *origins_of(graph.roots)]) if x.name},
+    )
+    weights = {x: variable(str(x.name), x.shape, x.dtype) for x in wanted if x.data is not None}
+    inner = {x for x in wanted if x.node}
+    replay = Replay(weights, finish=lambda old, new: distinct(new) if old in inner else new)
+    with recording_bindings() as bindings:
+        replay.run(graph.nodes)
+        for name, value in zip(names, wanted, strict=True):
+            _require_float(name, value)
+        roots, inputs = [replay[value] for value in graph.roots], [*graph.inputs, *weights.values()]
+        pairs = [
+            (y, _seed(seed, y, name))
+            for y, seed, name in zip(roots, seeds, graph.output_names, strict=False)
+        ]
+        inputs += [
+            value
+            for (_, value), seed in zip(pairs, seeds, strict=True)
+            if value and isinstance(seed, str)
+        ]
+        outputs = (
+            backpropagate(pairs, [replay[value] for value in wanted])
+            + roots[: count * keep_outputs]
+        )
+    output_names = [f"{name}_grad" for name in names] + list(graph.output_names * keep_outputs)
+    result = Graph(inputs, outputs, output_names, bindings)
+    stored = {str(x.name): x.data for x in weights if x.data is not None and not feed_weights}
+    return with_values(result, stored)
+
+
+def _named(names: Sequence[str], tensors: dict[str, Any]) -> list[Any]:
+    for name in names:
+        if name not in tensors:
+            raise InputError(
+                f"there is no tensor {name!r}{suggestion(name, tensors)}; "
+                f"there are {listing(sorted(tensors))}"
+            )
+    return [tensors[name] for name in names]
+
+
+def _require_float(name: str, value: Value) -> None:
+    if not dtypes.is_fractional(value.dtype):
+        raise ModelError(f"{name!r} is {value.dtype}, and only floats have gradients")
+
+
+def _seed(given: Any, result: Value, name: str) -> Value | None:
+    if given is None or isinstance(given, str):
+        return given and variable(given, result.shape, result.dtype)  # type: ignore[return-value]
+    try:
+        seed = shapes.expand(constant(given, result.dtype), result.shape)
+    except (ModelError, TypeError, ValueError):
+        seed = None
+    if seed is None or seed.shape != result.shape:
+        raise InputError(f"the gradient given for output {name!r} does not fit {result.type}")
+    return seed
+
+
+def _of_symbol(symbol: Symbol, names: list[str], seeds: list[Any], keep_outputs: bool) -> Symbol:
+    ports = {
+        port.name: Symbol([port])
+        for layer in reversed(layers_of(symbol))
+        for port in results_of(layer)
+    }
+    grad_ys = [
+        None
+        if seed is None
+        else Variable(seed)
+        if isinstance(seed, str)
+        else ones_like(y) * np.asarray(seed)
+        for y, seed in zip(symbol, seeds, strict=True)
+    ]
+    return Group([*gradients(symbol, _named(names, ports), grad_ys), *[symbol] * keep_outputs])

@@ -1,0 +1,396 @@
+"""Layers. A weight that is not given becomes a variable named after its layer and its role.
+
+Convolution weights are ``[filters, channels of a group, *window]``, whatever the data's layout.
+"""
+
+import math
+import numbers
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tensmith.core.symbolic import Dim, Shape
+from tensmith.graph import Value
+from tensmith.nn.symbol import INDEX, Symbol, Variable, apply_layer, layer_name
+from tensmith.ops import activations, arithmetic, layers, recurrent, shapes
+from tensmith.ops.base import normal_axis, require
+from tensmith.ops.indexing import GatherAt
+from tensmith.ops.movement import static
+from tensmith.ops.reduction import Sliding
+from tensmith.ops.transposed import conv_transpose
+
+PerAxis = int | Sequence[int]
+Padding = int | Sequence[int | tuple[int, int]]
+_AXIS_LETTERS = "DHW"
+
+
+def _weighted(
+    kind: str,
+    name: str | None,
+    data: Symbol,
+    weights: dict[str, Symbol | None],
+    shapes_for: Callable[[Shape], Sequence[Shape]],
+    build: Callable[..., Value | Sequence[Value]],
+    **rules: Any,
+) -> Symbol:
+    """``shapes_for(data's shape)`` gives those of the weights."""
+    name = layer_name(kind, name)
+    operands = [Variable(f"{name}_{role}") if x is None else x for role, x in weights.items()]
+
+    def hint(known: list[Shape | None], result: object) -> Sequence[Shape | None]:
+        return () if known[0] is None else [None, *shapes_for(known[0])]
+
+    return apply_layer(kind, name, [data, *operands], build, hint=hint, **rules)
+
+
+def _positive(count: Any, what: str) -> int:
+    require(
+        isinstance(count, numbers.Integral) and int(count) > 0,
+        f"{what} must be a positive integer, not {count!r}",
+    )
+    return int(count)
+
+
+def _weight_and_bias(
+    weight: Symbol | None, bias: Symbol | None, use_bias: bool
+) -> dict[str, Symbol | None]:
+    require(use_bias or bias is None, "a bias is given, but use_bias is false")
+    return {"weight": weight, **({"bias": bias} if use_bias else {})}
+
+
+def dense(
+    data: Symbol,
+    units: int,
+    *,
+    weight: Symbol | None = None,
+    bias: Symbol | None = None,
+    use_bias: bool = True,
+    name: str | None = None,
+) -> Symbol:
+    """Along the last axis. The weight is ``[units, features]``."""
+
+    def shapes_for(shape: Shape) -> list[Shape]:
+        require(shape, "it cannot take a scalar")
+        return [(_positive(units, "units"), shape[-1]), (units,)]
+
+    def build(x: Value, w: Value, *b: Value) -> Value:
+        return sum(b, arithmetic.matmul(x, shapes.transpose(w, (1, 0))))
+
+    return _weighted(
+        "dense", name, data, _weight_and_bias(weight, bias, use_bias), shapes_for, build
+    )
+
+
+class _Image:
+    """The sizes of a window over `rank` axes, and the data's layout. Checked when first used."""
+
+    def __init__(self, rank: int, layout: str | None) -> None:
+        letters = _AXIS_LETTERS[-rank:]
+        choices = f"NC{letters}", f"N{letters}C"
+        require(
+            layout in (None, *choices), f"the layout must be {' or '.join(choices)}, not {layout!r}"
+        )
+        self.rank, self.channel_axis = rank, -1 if layout == choices[1] else 1
+
+    def channels(self, shape: Shape) -> Dim:
+        require(len(shape) == self.rank + 2, f"expected {self.rank + 2} axes, not {list(shape)}")
+        return shape[self.channel_axis]
+
+    def each(self, given: Any, what: str) -> tuple[Any, ...]:
+        values = tuple(given) if isinstance(given, Sequence) else (given,) * self.rank
+        require(len(values) == self.rank, f"{what} needs {self.rank} value(s), not {given!r}")
+        return values
+
+    def sizes(self, given: PerAxis, what: str) -> tuple[int, ...]:
+        return tuple(_positive(size, what) for size in self.each(given, what))
+
+    def sliding(self, strides: PerAxis, padding: Padding, dilation: PerAxis = 1) -> Sliding:
+        pairs = [
+            pads if isinstance(pads, Sequence) else (pads, pads)
+            for pads in self.each(padding, "padding")
+        ]
+        pads = tuple((operator.index(a), operator.index(b)) for a, b in pairs)
+        return Sliding(self.sizes(strides, "strides"), pads, self.sizes(dilation, "dilation"))
+
+    def around(self, function: Callable[..., Value]) -> Callable[..., Value]:
+        """`function` takes and gives channels first. The layout passes remove the transposes."""
+
+        def build(x: Value, *weights: Value) -> Value:
+            self.channels(x.shape)
+            result = function(shapes.move_axis(x, self.channel_axis, 1), *weights)
+            return shapes.move_axis(result, 1, self.channel_axis)
+
+        return build
+
+
+class _Convolution:
+    def __init__(self, rank: int, transposed: bool = False) -> None:
+        self._rank, self._transposed = rank, transposed
+
+    def __call__(
+        self,
+        data: Symbol,
+        channels: int,
+        kernel_size: PerAxis,
+        strides: PerAxis = 1,
+        padding: Padding = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        *,
+        layout: str | None = None,
+        weight: Symbol | None = None,
+        bias: Symbol | None = None,
+        use_bias: bool = True,
+        name: str | None = None,
+    ) -> Symbol:
+        image = _Image(self._rank, layout)
+
+        def shapes_for(shape: Shape) -> list[Shape]:
+            given, made = image.channels(shape), _positive(channels, "channels")
+            divides = given % _positive(groups, "groups") == made % groups == 0
+            require(divides, f"{given} and {made} channels cannot be split into {groups} groups")
+            first, second = (given, made) if self._transposed else (made, given)
+            return [(first, second // groups, *image.sizes(kernel_size, "kernel_size")), (made,)]
+
+        def build(x: Value, w: Value, b: Value | None = None) -> Value:
+            sliding = image.sliding(strides, padding, dilation)
+            if not self._transposed:
+                return layers.conv(x, w, b, sliding, groups)
+            axes = zip(
+                x.shape[2:],
+                w.shape[2:],
+                sliding.strides,
+                sliding.dilations,
+                sliding.pads,
+                strict=True,
+            )
+            sizes = [(n - 1) * s + (k - 1) * d + 1 - sum(pads) for n, k, s, d, pads in axes]
+            starts = [before for before, _ in sliding.pads]
+            y = conv_transpose(x, w, sliding.strides, sliding.dilations, starts, sizes, groups)
+            return y if b is None else y + layers.per_channel(b, y)
+
+        kind = f"conv{self._rank}d{'_transpose' * self._transposed}"
+        return _weighted(
+            kind,
+            name,
+            data,
+            _weight_and_bias(weight, bias, use_bias),
+            shapes_for,
+            image.around(build),
+        )
+
+
+class _Pooling:
+    def __init__(self, kind: str, rank: int) -> None:
+        self._kind, self._rank = kind, rank
+
+    def __call__(
+        self,
+        data: Symbol,
+        pool_size: PerAxis,
+        strides: PerAxis = 1,
+        padding: Padding = 0,
+        *,
+        layout: str | None = None,
+        ceil_mode: bool = False,
+        count_include_pad: bool = False,
+        name: str | None = None,
+    ) -> Symbol:
+        """As in NNVM, strides default to 1, and not to the pool's size."""
+        image = _Image(self._rank, layout)
+
+        def build(x: Value) -> Value:
+            window, sliding = image.sizes(pool_size, "pool_size"), image.sliding(strides, padding)
+            if self._kind == "max":
+                return layers.pool("max", x, window, sliding, ceil_mode)
+            return layers.average_pool(x, window, sliding, ceil_mode, count_pads=count_include_pad)
+
+        return apply_layer(f"{self._kind}_pool{self._rank}d", name, [data], image.around(build))
+
+
+conv1d, conv2d, conv3d = map(_Convolution, (1, 2, 3))
+conv2d_transpose = _Convolution(2, transposed=True)
+max_pool1d, max_pool2d, max_pool3d = (_Pooling("max", rank) for rank in (1, 2, 3))
+avg_pool1d, avg_pool2d, avg_pool3d = (_Pooling("avg", rank) for rank in (1, 2, 3))
+
+
+def _global_pool(
+    kind: str, reduction: str, data: Symbol, layout: str | None, name: str | None
+) -> Symbol:
+    def build(x: Value) -> Value:
+        require(x.rank > 2, f"expected an image, not {x.type}")
+        pool = _Image(x.rank - 2, layout).around(
+            lambda x: arithmetic.reduce(reduction, x, range(2, x.rank))
+        )
+        return pool(x)
+
+    return apply_layer(kind, name, [data], build)
+
+
+def global_avg_pool(data: Symbol, layout: str | None = None, name: str | None = None) -> Symbol:
+    """The image's axes stay, with size 1."""
+    return _global_pool("global_avg_pool", "mean", data, layout, name)
+
+
+def global_max_pool(data: Symbol, layout: str | None = None, name: str | None = None) -> Symbol:
+    return _global_pool("global_max_pool", "max", data, layout, name)
+
+
+def batch_norm(
+    data: Symbol,
+    axis: int = 1,
+    epsilon: float = 1e-5,
+    *,
+    gamma: Symbol | None = None,
+    beta: Symbol | None = None,
+    moving_mean: Symbol | None = None,
+    moving_var: Symbol | None = None,
+    training: bool = False,
+    name: str | None = None,
+) -> Symbol:
+    """If `training`, it uses the batch's own statistics, and has no moving ones."""
+    weights = {"gamma": gamma, "beta": beta}
+    weights |= {} if training else {"moving_mean": moving_mean, "moving_var": moving_var}
+
+    def build(x: Value, *statistics: Value) -> Value:
+        x = shapes.move_axis(x, axis, 1)
+        if training:
+            scale, shift = (layers.per_channel(each, x) for each in statistics)
+            y = layers.Standardize((0, *range(2, x.rank)), epsilon)(x) * scale + shift
+        else:
+            y = layers.BatchNorm(epsilon)(x, *statistics)
+        return shapes.move_axis(y, 1, axis)
+
+    return _weighted(
+        "batch_norm",
+        name,
+        data,
+        weights,
+        lambda shape: [(shape[normal_axis(axis, len(shape))],)] * 4,
+        build,
+    )
+
+
+def layer_norm(
+    data: Symbol,
+    epsilon: float = 1e-5,
+    *,
+    gamma: Symbol | None = None,
+    beta: Symbol | None = None,
+    name: str | None = None,
+) -> Symbol:
+    """Along the last axis."""
+
+    def build(x: Value, scale: Value, shift: Value) -> Value:
+        return layers.Standardize((x.rank - 1,), epsilon)(x) * scale + shift
+
+    return _weighted(
+        "layer_norm",
+        name,
+        data,
+        {"gamma": gamma, "beta": beta},
+        lambda shape: [shape[-1:]] * 2,
+        build,
+    )
+
+
+def embedding(
+    data: Symbol,
+    input_dim: int,
+    output_dim: int,
+    *,
+    weight: Symbol | None = None,
+    name: str | None = None,
+) -> Symbol:
+    def shapes_for(shape: Shape) -> list[Shape]:
+        return [(_positive(input_dim, "input_dim"), _positive(output_dim, "output_dim"))]
+
+    return _weighted(
+        "embedding",
+        name,
+        data,
+        {"weight": weight},
+        shapes_for,
+        lambda ids, table: shapes.take(table, ids, 0),
+        types=(INDEX, 0, 0),
+    )
+
+
+def lstm(
+    data: Symbol,
+    units: int,
+    *,
+    weight: Symbol | None = None,
+    recurrent_weight: Symbol | None = None,
+    bias: Symbol | None = None,
+    name: str | None = None,
+) -> Symbol:
+    """From ``[step, batch, features]`` to the output at every step, starting from zeros.
+
+    The gates are in ONNX's order: input, output, forget and cell.
+    """
+
+    def shapes_for(shape: Shape) -> list[Shape]:
+        require(len(shape) == 3, f"expected [step, batch, features], not {list(shape)}")
+        gates = 4 * _positive(units, "units")
+        return [(gates, shape[-1]), (gates, units), (gates,)]
+
+    def build(x: Value, w: Value, r: Value, b: Value) -> Value:
+        weights, zeros = recurrent.Weights(w, r, b, b), shapes.full((x.shape[1], units), 0, x.dtype)
+        cell = recurrent.lstm_cell(
+            weights, (activations.sigmoid, arithmetic.tanh, arithmetic.tanh), None, False
+        )
+        projected = weights.project(x, with_recurrent_bias=False)
+        return recurrent.recur(cell, projected, [zeros, zeros], None, False)[0]
+
+    weights = {"weight": weight, "recurrent_weight": recurrent_weight, "bias": bias}
+    return _weighted("lstm", name, data, weights, shapes_for, build)
+
+
+def attention(
+    query: Symbol,
+    key: Symbol,
+    value: Symbol,
+    heads: int = 1,
+    *,
+    mask: Symbol | None = None,
+    causal: bool = False,
+    name: str | None = None,
+) -> Symbol:
+    """Scaled dot-product attention over ``[batch, length, features]``. `mask` is a bias."""
+
+    def by_head(x: Value) -> Value:
+        fits = x.rank == 3 and x.shape[2] % _positive(heads, "heads") == 0
+        require(fits, f"expected [batch, length, features] for {heads} head(s), not {x.type}")
+        return shapes.move_axis(shapes.reshape(x, (*x.shape[:2], heads, x.shape[2] // heads)), 2, 1)
+
+    def build(q: Value, k: Value, v: Value, *bias: Value) -> Value:
+        q, k, v = map(by_head, (q, k, v))
+        (depth,) = static(q.shape[-1:])
+        scores = sum(bias, arithmetic.matmul(q, shapes.move_axis(k, -1, -2)) * depth**-0.5)
+        if causal:
+            seen = shapes.iota(k.shape[2], 1, 2) <= shapes.iota(q.shape[2], 0, 2)
+            scores = arithmetic.select(seen, scores, -math.inf)
+        mixed = shapes.move_axis(arithmetic.matmul(layers.Softmax(-1)(scores), v), 1, 2)
+        return shapes.reshape(mixed, (*mixed.shape[:2], heads * mixed.shape[3]))
+
+    return apply_layer(
+        "attention", name, [query, key, value, *([] if mask is None else [mask])], build
+    )
+
+
+def softmax_cross_entropy(data: Symbol, label: Symbol, name: str | None = None) -> Symbol:
+    """Each row's loss, from its scores along the last axis and the number of its class."""
+
+    def build(scores: Value, classes: Value) -> Value:
+        chosen = GatherAt((scores.rank - 1,))(
+            layers.Softmax(-1, log=True)(scores), shapes.unsqueeze(classes, [-1])
+        )
+        return -shapes.squeeze(chosen, [-1])
+
+    def hint(known: list[Shape | None], result: object) -> list[Shape | None]:
+        return [None, known[0] and known[0][:-1]]
+
+    return apply_layer(
+        "softmax_cross_entropy", name, [data, label], build, hint=hint, types=(0, INDEX, 0)
+    )

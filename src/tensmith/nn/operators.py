@@ -1,0 +1,240 @@
+"""The operators that have no weights. Each takes an optional `name`."""
+
+import builtins
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from tensmith.core import symbolic
+from tensmith.core.symbolic import Shape
+from tensmith.graph import TensorType, Value, constant
+from tensmith.nn.symbol import (
+    INDEX,
+    Layer,
+    Port,
+    Sizes,
+    Symbol,
+    apply_layer,
+    binary,
+    checked_dtype,
+    checked_shape,
+    layer_name,
+    same_shape,
+)
+from tensmith.ops import activations, arithmetic, shapes
+from tensmith.ops.base import inverse, normal_axis, permute, require
+from tensmith.ops.gradients import BlockGradient
+from tensmith.ops.layers import Softmax
+
+Axes = int | Sequence[int]
+
+
+class _Unary(Protocol):
+    def __call__(self, data: Symbol, name: str | None = None) -> Symbol: ...
+
+
+class _Binary(Protocol):
+    def __call__(self, lhs: Any, rhs: Any, name: str | None = None) -> Symbol: ...
+
+
+class _Reduction(Protocol):
+    def __call__(
+        self,
+        data: Symbol,
+        axis: Axes | None = None,
+        keepdims: bool = False,
+        name: str | None = None,
+    ) -> Symbol: ...
+
+
+def _mapped(
+    kind: str, data: Symbol, name: str | None, function: Callable[[Value], Value]
+) -> Symbol:
+    return apply_layer(kind, name, [data], function, hint=same_shape)
+
+
+def _unary(kind: str, function: Callable[[Value], Value]) -> _Unary:
+    return lambda data, name=None: _mapped(kind, data, name, function)
+
+
+def _binary(function: str, broadcasts: bool) -> _Binary:
+    return lambda lhs, rhs, name=None: binary(function, lhs, rhs, name, broadcasts)
+
+
+def _reduction(kind: str) -> _Reduction:
+    def apply(
+        data: Symbol, axis: Axes | None = None, keepdims: bool = False, name: str | None = None
+    ) -> Symbol:
+        def build(x: Value) -> Value:
+            return arithmetic.reduce(
+                kind, x, range(x.rank) if axis is None else _listed(axis), keepdims
+            )
+
+        return apply_layer(kind, name, [data], build)
+
+    return apply
+
+
+def _listed(axis: Axes) -> Sequence[int]:
+    return axis if isinstance(axis, Sequence) else [axis]
+
+
+relu, sigmoid = _unary("relu", activations.relu), _unary("sigmoid", activations.sigmoid)
+gelu, tanh = _unary("gelu", activations.gelu), _unary("tanh", arithmetic.tanh)
+exp, log = _unary("exp", arithmetic.exp), _unary("log", arithmetic.log)
+sqrt, abs = _unary("sqrt", arithmetic.sqrt), _unary("abs", builtins.abs)
+block_grad = _unary("block_grad", BlockGradient())
+elemwise_add, elemwise_sub, elemwise_mul, elemwise_div = (
+    _binary(function, broadcasts=False) for function in ("add", "sub", "mul", "div")
+)
+maximum, minimum = _binary("max", broadcasts=True), _binary("min", broadcasts=True)
+sum, mean, max, min = map(_reduction, ("sum", "mean", "max", "min"))
+
+
+def elemwise_sum(*data: Symbol, name: str | None = None) -> Symbol:
+    require(data, "elemwise_sum needs at least one symbol")
+    return apply_layer(
+        "elemwise_sum",
+        name,
+        data,
+        lambda *xs: functools.reduce(arithmetic.add, xs),
+        hint=same_shape,
+    )
+
+
+def leaky_relu(data: Symbol, alpha: float = 0.25, name: str | None = None) -> Symbol:
+    return _mapped("leaky_relu", data, name, lambda x: activations.leaky_relu(x, alpha))
+
+
+def clip(data: Symbol, a_min: float | None, a_max: float | None, name: str | None = None) -> Symbol:
+    return _mapped("clip", data, name, lambda x: arithmetic.clip(x, a_min, a_max))
+
+
+def softmax(data: Symbol, axis: int = -1, name: str | None = None) -> Symbol:
+    return _mapped("softmax", data, name, Softmax(axis))
+
+
+def log_softmax(data: Symbol, axis: int = -1, name: str | None = None) -> Symbol:
+    return _mapped("log_softmax", data, name, Softmax(axis, log=True))
+
+
+def cast(data: Symbol, dtype: Any, name: str | None = None) -> Symbol:
+    types = 0, checked_dtype(dtype, name := layer_name("cast", name))
+    return apply_layer("cast", name, [data], lambda x: x, hint=same_shape, types=types)
+
+
+def full(
+    fill_value: float, shape: Sizes | None = None, dtype: Any = None, name: str | None = None
+) -> Symbol:
+    """A shape or a data type that is left out comes from the tensor's users."""
+
+    def build(kind: TensorType) -> Value:
+        return shapes.full(kind.shape, fill_value, kind.dtype)
+
+    name = layer_name("full", name)
+    types = None if dtype is None else [checked_dtype(dtype, name)]
+    return Symbol([Port(Layer(name, build=build, types=types, shape=checked_shape(shape, name)))])
+
+
+def full_like(data: Symbol, fill_value: float, name: str | None = None) -> Symbol:
+    return _mapped("full_like", data, name, lambda x: shapes.full(x.shape, fill_value, x.dtype))
+
+
+def zeros_like(data: Symbol, name: str | None = None) -> Symbol:
+    return full_like(data, 0, layer_name("zeros_like", name))
+
+
+def ones_like(data: Symbol, name: str | None = None) -> Symbol:
+    return full_like(data, 1, layer_name("ones_like", name))
+
+
+def matmul(lhs: Symbol, rhs: Symbol, name: str | None = None) -> Symbol:
+    def hint(known: list[Shape | None], result: Shape | None) -> Sequence[Shape | None]:
+        a, b = known
+        if result is None or len(result) < 2 or any(x is not None and len(x) < 2 for x in known):
+            return ()
+        return b and (*result[:-1], b[-2]), a and (a[-1], result[-1])
+
+    return apply_layer("matmul", name, [lhs, rhs], arithmetic.matmul, guess=hint)
+
+
+def flatten(data: Symbol, name: str | None = None) -> Symbol:
+    return apply_layer("flatten", name, [data], lambda x: shapes.flatten(x, 1))
+
+
+def reshape(data: Symbol, shape: Sequence[int], name: str | None = None) -> Symbol:
+    """A 0 keeps the input's size along that axis, and a -1 takes whatever is left."""
+
+    def build(x: Value) -> Value:
+        return shapes.reshape(x, [size or x.shape[axis] for axis, size in enumerate(shape)])
+
+    return apply_layer("reshape", name, [data], build)
+
+
+def transpose(data: Symbol, axes: Sequence[int] | None = None, name: str | None = None) -> Symbol:
+    def order(rank: int) -> list[int]:
+        return list(reversed(range(rank))) if axes is None else [normal_axis(a, rank) for a in axes]
+
+    def hint(known: object, result: Shape | None) -> list[Shape | None]:
+        return [result and permute(result, inverse(order(len(result))))]
+
+    return apply_layer(
+        "transpose", name, [data], lambda x: shapes.transpose(x, order(x.rank)), hint=hint
+    )
+
+
+def expand_dims(data: Symbol, axis: Axes, name: str | None = None) -> Symbol:
+    return apply_layer("expand_dims", name, [data], lambda x: shapes.unsqueeze(x, _listed(axis)))
+
+
+def squeeze(data: Symbol, axis: Axes, name: str | None = None) -> Symbol:
+    return apply_layer("squeeze", name, [data], lambda x: shapes.squeeze(x, _listed(axis)))
+
+
+def concatenate(*data: Symbol, axis: int = 1, name: str | None = None) -> Symbol:
+    def hint(known: list[Shape | None], result: Shape | None) -> Sequence[Shape | None]:
+        if result is None or known.count(None) != 1:
+            return ()
+        at = normal_axis(axis, len(result))
+        rest = result[at] - symbolic.weighted_sum((shape[at], 1) for shape in known if shape)
+        return [None if shape else (*result[:at], rest, *result[at + 1 :]) for shape in known]
+
+    require(data, "concatenate needs at least one symbol")
+    return apply_layer("concatenate", name, data, lambda *xs: shapes.concat(xs, axis), hint=hint)
+
+
+def split(
+    data: Symbol, indices_or_sections: Axes, axis: int = 1, name: str | None = None
+) -> Symbol:
+    """Into that many equal parts, or at those indices. The result has several outputs."""
+    cuts = indices_or_sections
+    count = len(cuts) + 1 if isinstance(cuts, Sequence) else cuts
+    require(isinstance(count, int) and count > 0, f"cannot split into {cuts!r} parts")
+
+    def build(x: Value) -> list[Value]:
+        size = x.shape[normal_axis(axis, x.rank)]
+        if not isinstance(cuts, Sequence):
+            return shapes.split(x, axis, [size // count] * count)
+        return shapes.split(
+            x, axis, [b - a for a, b in zip([0, *cuts], [*cuts, size], strict=True)]
+        )
+
+    return apply_layer("split", name, [data], build, results=count)
+
+
+def pad(
+    data: Symbol,
+    pad_width: Sequence[tuple[int, int]],
+    pad_value: float = 0,
+    name: str | None = None,
+) -> Symbol:
+    def build(x: Value) -> Value:
+        return shapes.pad(x, [(a, b) for a, b in pad_width], constant(pad_value, x.dtype))
+
+    return apply_layer("pad", name, [data], build)
+
+
+def take(data: Symbol, indices: Symbol, axis: int = 0, name: str | None = None) -> Symbol:
+    return apply_layer(
+        "take", name, [data, indices], lambda x, i: shapes.take(x, i, axis), types=(0, INDEX, 0)
+    )
