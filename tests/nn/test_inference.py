@@ -153,7 +153,7 @@ def test_mistakes_name_their_node(complaint, build):
 
 
 def test_values_must_fit_an_input():
-    with pytest.raises(TensmithError, match="no input 'd_wieght' .did you mean 'd_weight'"):
+    with pytest.raises(TensmithError, match=r"no input 'd_wieght' .did you mean 'd_weight'"):
         tensmith.compile(nn.dense(X, 2, name="d"), values={"d_wieght": np.ones((2, 8), "f")})
 
 

@@ -46,7 +46,6 @@ from tensmith.nn.operators import (
     leaky_relu,
     log,
     log_softmax,
-    matmul,
     max,
     maximum,
     mean,
@@ -67,7 +66,7 @@ from tensmith.nn.operators import (
     transpose,
     zeros_like,
 )  # fmt: skip
-from tensmith.nn.symbol import Group, Symbol, Variable
+from tensmith.nn.symbol import Group, Symbol, Variable, matmul
 
 __all__ = [
     "Constant", "Group", "He", "Normal", "Symbol", "Uniform", "Variable", "Xavier", "abs",

@@ -1,5 +1,6 @@
 """The public ways to differentiate: on symbols, and on any graph."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,13 +9,16 @@ import numpy as np
 from tensmith.core import dtypes
 from tensmith.core.errors import InputError, ModelError, listing, suggestion
 from tensmith.core.symbolic import Shape
+from tensmith.core.symbolic import Symbol as OpenSize
 from tensmith.graph import Graph, Value, constant, variable
 from tensmith.graph.nodes import recording_bindings
+from tensmith.graph.requirements import require_equal
 from tensmith.nn.graphs import with_values
 from tensmith.nn.operators import ones_like
 from tensmith.nn.solver import results_of
 from tensmith.nn.symbol import Group, Layer, Port, Symbol, Variable, layer_name, layers_of
 from tensmith.ops import shapes
+from tensmith.ops.checked import checked
 from tensmith.passes.differentiate import backpropagate, distinct
 from tensmith.passes.replay import Replay, origins_of
 
@@ -91,19 +95,15 @@ def gradient_graph(
         for name, value in zip(names, wanted, strict=True):
             _require_float(name, value)
         roots, inputs = [replay[value] for value in graph.roots], [*graph.inputs, *weights.values()]
-        pairs = [
-            (y, _seed(seed, y, name))
-            for y, seed, name in zip(roots, seeds, graph.output_names, strict=False)
-        ]
-        inputs += [
-            value
-            for (_, value), seed in zip(pairs, seeds, strict=True)
-            if value and isinstance(seed, str)
-        ]
-        outputs = (
-            backpropagate(pairs, [replay[value] for value in wanted])
-            + roots[: count * keep_outputs]
-        )
+        pairs: list[tuple[Value, Value | None]] = []
+        for y, seed, name in zip(roots, seeds, graph.output_names, strict=False):
+            if isinstance(seed, str):
+                inputs.append(_seed_input(seed, y, graph))
+                pairs.append((y, _as_large_as(inputs[-1], y, name)))
+            else:
+                pairs.append((y, None if seed is None else _stored_seed(seed, y, name)))
+        outputs = backpropagate(pairs, [replay[value] for value in wanted])
+    outputs += roots[: count * keep_outputs]
     output_names = [f"{name}_grad" for name in names] + list(graph.output_names * keep_outputs)
     result = Graph(inputs, outputs, output_names, bindings)
     stored = {str(x.name): x.data for x in weights if x.data is not None and not feed_weights}
@@ -125,9 +125,21 @@ def _require_float(name: str, value: Value) -> None:
         raise ModelError(f"{name!r} is {value.dtype}, and only floats have gradients")
 
 
-def _seed(given: Any, result: Value, name: str) -> Value | None:
-    if given is None or isinstance(given, str):
-        return given and variable(given, result.shape, result.dtype)  # type: ignore[return-value]
+def _seed_input(name: str, result: Value, graph: Graph) -> Value:
+    """An input's open size must be a name, so a size that is worked out gets one of its own."""
+    given = {size for value in graph.inputs for size in value.shape}
+    shape = [n if isinstance(n, int) or n in given else OpenSize(str(n)) for n in result.shape]
+    return variable(name, shape, result.dtype)
+
+
+def _as_large_as(seed: Value, result: Value, name: str) -> Value:
+    complaint = f"the gradient {seed.name!r} does not have the shape of output {name!r}"
+    for own, size in zip(seed.shape, result.shape, strict=True):
+        seed = checked(seed, functools.partial(require_equal, own, size, complaint))
+    return shapes.reshape(seed, result.shape)
+
+
+def _stored_seed(given: Any, result: Value, name: str) -> Value:
     try:
         seed = shapes.expand(constant(given, result.dtype), result.shape)
     except (ModelError, TypeError, ValueError):

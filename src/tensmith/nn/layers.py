@@ -219,10 +219,8 @@ def _global_pool(
 ) -> Symbol:
     def build(x: Value) -> Value:
         require(x.rank > 2, f"expected an image, not {x.type}")
-        pool = _Image(x.rank - 2, layout).around(
-            lambda x: arithmetic.reduce(reduction, x, range(2, x.rank))
-        )
-        return pool(x)
+        first = 1 if _Image(x.rank - 2, layout).channel_axis == -1 else 2
+        return arithmetic.reduce(reduction, x, range(first, first + x.rank - 2))
 
     return apply_layer(kind, name, [data], build)
 

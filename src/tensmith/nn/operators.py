@@ -148,16 +148,6 @@ def ones_like(data: Symbol, name: str | None = None) -> Symbol:
     return full_like(data, 1, layer_name("ones_like", name))
 
 
-def matmul(lhs: Symbol, rhs: Symbol, name: str | None = None) -> Symbol:
-    def hint(known: list[Shape | None], result: Shape | None) -> Sequence[Shape | None]:
-        a, b = known
-        if result is None or len(result) < 2 or any(x is not None and len(x) < 2 for x in known):
-            return ()
-        return b and (*result[:-1], b[-2]), a and (a[-1], result[-1])
-
-    return apply_layer("matmul", name, [lhs, rhs], arithmetic.matmul, guess=hint)
-
-
 def flatten(data: Symbol, name: str | None = None) -> Symbol:
     return apply_layer("flatten", name, [data], lambda x: shapes.flatten(x, 1))
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from tensmith.core import dtypes
 from tensmith.core.errors import ModelError, listing
-from tensmith.core.symbolic import Shape
+from tensmith.core.symbolic import Dim, Shape
 from tensmith.core.symbolic import Symbol as OpenSize
 from tensmith.graph import TensorType, Value, origin
 from tensmith.nn.symbol import INDEX, Hint, Layer, Port, checked_dtype, checked_shape
@@ -56,11 +56,11 @@ class Types:
             with blaming(layer):
                 for port, kind in zip(ports, layer.types or [0] * len(ports), strict=True):
                     if isinstance(kind, str):
-                        self._known[layer, kind] = kind
-                    self._join(port, (layer, kind))
+                        self._known["type", layer, kind] = kind
+                    self._join(port, ("type", layer, kind))
         for layer in layers:
             if INDEX in (layer.types or ()):
-                self._known.setdefault(self._root((layer, INDEX)), "int64")
+                self._known.setdefault(self._root(("type", layer, INDEX)), "int64")
 
     def __getitem__(self, port: Port) -> str:
         return self._known.get(self._root(key_of(port)), _DEFAULT_DTYPE)
@@ -84,10 +84,14 @@ class Types:
 
 class Shapes:
     def __init__(self, layers: Sequence[Layer], given: Mapping[str, Any], types: Types) -> None:
-        self._types, self._open = types, dict[str, OpenSize]()
+        self._types, self._open = types, dict[str, Dim]()
         self._known: dict[Hashable, Shape] = {
             name: self._shape(checked_shape(shape, name)) for name, shape in given.items()
         }
+        for layer in layers:
+            for own, size in zip(layer.shape or (), self._known.get(layer.name, ()), strict=False):
+                if isinstance(own, str):  # a shape that is given may fix an open size
+                    self._open.setdefault(own, size)
         for layer in layers:
             if layer.shape is not None:
                 with blaming(layer):

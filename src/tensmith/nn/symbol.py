@@ -90,7 +90,7 @@ class Symbol:
         return apply_layer("negative", None, [self], lambda x: -x, hint=same_shape)
 
     def __matmul__(self, other: Symbol) -> Symbol:
-        return apply_layer("matmul", None, [self, other], arithmetic.matmul)
+        return matmul(self, other)
 
     def __len__(self) -> int:
         return len(self.ports)
@@ -204,6 +204,16 @@ def binary(
     return apply_layer(
         function, name, operands, build, **{"hint" if certain else "guess": same_shape}
     )
+
+
+def matmul(lhs: Symbol, rhs: Symbol, name: str | None = None) -> Symbol:
+    def guess(known: list[Shape | None], result: Shape | None) -> Sequence[Shape | None]:
+        a, b = known
+        if result is None or any(x is not None and len(x) < 2 for x in (a, b, result)):
+            return ()
+        return b and (*result[:-1], b[-2]), a and (a[-1], result[-1])
+
+    return apply_layer("matmul", name, [lhs, rhs], arithmetic.matmul, guess=guess)
 
 
 def same_shape(inputs: list[Shape | None], result: Shape | None) -> list[Shape | None]:

@@ -61,13 +61,14 @@ class Replay:
             sides = [lambda r=region: self.region(r, inputs[1:], {}) for region in op.regions]
             results = control.branch(inputs[0], *sides)
         elif isinstance(op, Loop):
-            count, (step, *_), (region,) = op.carried, op.sizes, op.regions
+            count, (step, *varying), (region,) = op.carried, op.sizes, op.regions
 
             def body(now: Dim, carried: list[Value]) -> list[Value]:
-                sizes = {step: now} | _matched(region.inputs, carried, op.sizes)
+                sizes = {step: now} | _matched(region.inputs, carried, varying)
                 return self.region(region, [*carried, *inputs[count:]], sizes)
 
-            results = control.loop(self._sized(op.limit), inputs[:count], body, op.stops_early)
+            limit = self._sized(op.limit)
+            results = control.loop(limit, inputs[:count], body, op.stops_early)
         else:
             if op.symbols & self._sizes.keys():
                 op = dataclasses.replace(op, **{k: self._sized(v) for k, v in vars(op).items()})  # type: ignore[type-var]

@@ -3,7 +3,10 @@
 import ctypes
 import functools
 import itertools
+import mmap
+import re
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -45,6 +48,22 @@ def require_runnable(triple: str, features: Iterable[str], what: str) -> None:
         raise PackageError(
             f"{what} was built for a CPU with {', '.join(missing)}, which this one lacks; {advice}"
         )
+
+
+def release_llvm_pages() -> None:
+    """Linking reads some 60 MB of LLVM, which running never needs. Linux rereads it on demand."""
+    try:
+        listed = Path("/proc/self/smaps").read_text(errors="replace")
+    except OSError:
+        return
+    advise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
+        ("madvise", ctypes.CDLL(None))
+    )
+    for mapping in re.split(r"\n(?=[0-9a-f]+-)", listed):
+        found = re.match(r"(\w+)-(\w+) r-.p .*/libllvmlite[^/\n]*\.so\n", mapping)
+        if found and re.search(r"\nAnonymous: +0 kB", mapping):  # nothing in it has been changed
+            start, end = (int(address, 16) for address in found.groups())
+            advise(start, end - start, mmap.MADV_DONTNEED)
 
 
 def keep_forever(value: object) -> None:

@@ -14,8 +14,10 @@ from tensmith.core.dtypes import Array
 from tensmith.core.errors import InputError, PackageError, listing, suggestion
 from tensmith.core.files import PathLike
 from tensmith.runtime.archive import json_chunks, open_archive, write_archive
+from tensmith.runtime.context import native_support
 from tensmith.runtime.graph_json import write_graph_json
 from tensmith.runtime.library import Library
+from tensmith.runtime.linker import release_llvm_pages
 from tensmith.runtime.params import params_chunks, read_params
 from tensmith.runtime.plan import Group, Plan, Port, Step
 from tensmith.runtime.workspace import DynamicWorkspace, Workspace
@@ -178,10 +180,13 @@ def load(path: PathLike) -> Model:
         plan = Plan.from_json(archive.read_json("plan.json"))
         if plan.is_static:
             archive.read("mod.json")  # unused here, but other tools rely on it being whole
+        lib.driver_address()  # links now, so a failure is a failure to load
+        native_support()
+        release_llvm_pages()
         with archive.open("mod.params") as member:
             params = read_params(
                 member, member.remaining, f"{archive.label} is damaged: mod.params"
             )
         model = Model(plan, lib, params)
-        model._idle.append(model._new_workspace())  # links now, so a failure is a failure to load
+        model._idle.append(model._new_workspace())
     return model
