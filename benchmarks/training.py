@@ -95,10 +95,11 @@ def digits(side: int) -> None:
     print(f"{title}: {np.mean(found.argmax(1) == labels[test]):.1%} of {HELD_OUT} held out")
 
 
-def resnet18(batch: int) -> None:
-    model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
-    images = torch.cat([photo(224, name) for name in (("chelsea", "coffee") * 4)[:batch]])
-    seed, weights = torch.randn(batch, 1000), dict(model.named_parameters())
+def resnet18(batch: int, dtype: torch.dtype) -> None:
+    """In float32, rounding may tip a relu or a pool the other way, and so move a gradient."""
+    model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval().to(dtype)
+    images = torch.cat([photo(224, name) for name in (("chelsea", "coffee") * 4)[:batch]]).to(dtype)
+    seed, weights = torch.randn(batch, 1000, dtype=dtype), dict(model.named_parameters())
     file = io.BytesIO()
     options = {"input_names": ["data"], "dynamo": False, "do_constant_folding": False}
     torch.onnx.export(model, (images,), file, **options)
@@ -114,8 +115,10 @@ def resnet18(batch: int) -> None:
             model(images.requires_grad_()), [images, *weights.values()], seed
         )
 
-    print(f"resnet18, batch {batch}: largest error {largest_error(step(feed), eager_step()):.1e}")
-    compare(f"resnet18, batch {batch}", lambda: step(feed), eager_step)
+    title = f"resnet18, batch {batch}, {dtype}"
+    print(f"{title}: largest error {largest_error(step(feed), eager_step()):.1e}")
+    if dtype is torch.float32:
+        compare(title, lambda: step(feed), eager_step)
 
 
 if __name__ == "__main__":
@@ -123,4 +126,5 @@ if __name__ == "__main__":
     for side in (8, 32):
         digits(side)
     for batch in (1, 8):
-        resnet18(batch)
+        resnet18(batch, torch.float32)
+    resnet18(8, torch.float64)

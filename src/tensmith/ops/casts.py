@@ -18,7 +18,8 @@ Rounding = Literal["up", "down", "nearest"]
 _POWERS_OF_TWO = "float8_e8m0fnu"
 # ONNX leaves a float outside a narrow integer's range undefined. Its reference and its tests take
 # what ml_dtypes gives: the low bits in some releases, and zero in others.
-_REFERENCE_WRAPS = bool(np.array(17, "float32").astype("int4") != 0)
+with np.errstate(all="ignore"):
+    _REFERENCE_WRAPS = bool(np.array(17, "float32").astype("int4") != 0)
 
 
 class _Format(NamedTuple):
