@@ -66,6 +66,14 @@ def test_attention(seed):
     assert has_kernel(check_guarded(net, [y], shaped_target(seed)), "flushed_exp")
 
 
+def test_attention_with_every_size_open():
+    net = Net()
+    shapes = [((2, 30, 8), "bmd"), ((2, 8, 70), "bdn"), ((2, 70, 19), "bnf")]
+    q, k, v = (net.input(*shape, declared=list(names)) for shape, names in shapes)
+    y = net.MatMul(net.Softmax(net.MatMul(q, k)), v)
+    assert has_kernel(check_guarded(net, [y], "llvm"), "flushed_exp")
+
+
 def attention(net, q):
     weights = net.Softmax(net.MatMul(q, net.input(2, 8, 30)))
     return weights, net.MatMul(weights, net.input(2, 30, 8))
@@ -97,31 +105,46 @@ def test_the_passes_can_be_called_alone(net):
     assert after(net, y, passes.FuseAttention()) == "matmul softmax matmul"
 
 
+def random_window(rng):
+    size, dilation = rng.choice([(3, 1), (3, 1), (5, 1), (2, 1), (3, 2)])
+    pads = (
+        [size // 2 * dilation] * 4 if rng.random() < 0.6 else [rng.randint(0, 1) for _ in range(4)]
+    )
+    strides = rng.choice([[1, 1], [1, 1], [2, 2], [3, 1]])
+    return size, {"strides": strides, "dilations": [dilation] * 2, "pads": pads}
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 def test_layers(seed, monkeypatch):
     rng, net = random.Random(seed), Net(seed)
     wanted = rng.choice([1, 2, 3, 5])
-    monkeypatch.setattr(
-        "tensmith.passes.fuse_layers._gain",
-        lambda layers, lines, target: 9 * len(layers) + 1 / (1 + abs(lines - wanted)),
-    )
-    batch, narrow, wide = rng.randint(1, 2), rng.choice([3, 8, 13]), rng.choice([16, 24, 42])
-    x = net.input(batch, rng.randint(9, 22), rng.randint(9, 22), narrow)
-    x = net.Transpose(x, perm=[0, 3, 1, 2])
-    y = net.Relu(net.conv(x, narrow, wide, size=rng.choice([1, 1, 3])))
-    size, stride = rng.choice([3, 3, 5]), rng.choice([1, 2])
-    if seed % 3 == 0:
-        pool = rng.choice([net.MaxPool, net.AveragePool])
-        y = pool(
-            y, kernel_shape=[3, 2], strides=[stride, 2], pads=[rng.randint(0, 1) for _ in range(4)]
-        )
+
+    def gain(layers, lines, target):
+        return 9 * len(layers) + 1 / (1 + abs(lines - wanted))
+
+    monkeypatch.setattr("tensmith.passes.fuse_layers._gain", gain)
+    batch, narrow, wide = rng.randint(1, 3), rng.choice([2, 8, 14, 64]), rng.choice([16, 24, 42])
+    image = rng.randint(19, 30), rng.randint(9, 30)
+    if rng.random() < 0.7:
+        x = net.Transpose(net.input(batch, *image, narrow), perm=[0, 3, 1, 2])
     else:
-        y = net.conv(y, wide, wide, size, group=wide, strides=[stride] * 2)
+        x = net.input(batch, narrow, *image)
+    first = rng.choice([{"size": 1}, {"size": 1}, {}, {"strides": [2, 1]}])
+    y = net.Relu(net.conv(x, narrow, wide, **first))
+    size, window = random_window(rng)
+    if seed % 3 == 0:
+        window["pads"] = [min(each, size - 1) for each in window["pads"]]
+        pool = rng.choice([net.MaxPool, net.AveragePool])
+        y = pool(y, kernel_shape=[size, size], ceil_mode=int(seed % 5 < 2), **window)
+    else:
+        filters, groups = rng.choice([(wide, wide), (2 * wide, wide), (wide, wide // 2)])
+        y = net.conv(y, wide, filters, size, group=groups, **window)
         y = net.Clip(y, np.float32(0), np.float32(6))
     if seed % 3 == 1:
-        y = net.conv(y, wide, narrow, size=1)
-        y = net.Add(y, x) if stride == 1 else y
-    y = net.Concat(y, net.Neg(net.Identity(y)), axis=1) if seed % 5 == 4 else y
+        y = net.conv(y, filters, narrow, size=1)
+    shape = onnxruntime_outputs(net.model(y), net.feed)[0].shape
+    y = net.Add(y, x) if shape == (batch, narrow, *image) else y
+    y = net.Concat(net.input(*shape), y, axis=1) if seed % 5 == 4 else y
     with tensmith.PassContext(disabled_pass=["Winograd"]):
         assert has_kernel(check_guarded(net, [y], shaped_target(seed)))
 

@@ -80,10 +80,8 @@ def _layer(node: Node | None) -> _Layer | None:
         return None
     if body.use_counts()[first.inputs[0]] > 1:
         return None
-    data, reach = (
-        node.inputs[body.inputs.index(first.inputs[0])],
-        (size - 1) * sliding.dilations[axis] + 1,
-    )
+    data = node.inputs[body.inputs.index(first.inputs[0])]
+    reach = (size - 1) * sliding.dilations[axis] + 1
     return _Layer(node, op, data, sliding.strides[axis], reach, products)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tensmith import pipeline
+from tensmith import nn, pipeline
 from tensmith.core import dtypes, symbolic
 from tensmith.core.errors import ExecutionError, InputError, OptionError
 from tensmith.core.files import PathLike
@@ -19,6 +19,7 @@ from tensmith.core.records import History, append_to_log, read_log
 from tensmith.core.target import Target, TargetLike
 from tensmith.frontends.onnx import from_onnx
 from tensmith.graph import Graph
+from tensmith.nn.graphs import with_values
 from tensmith.ops.movement import static
 from tensmith.runtime.linker import require_runnable
 from tensmith.runtime.model import Model
@@ -98,9 +99,14 @@ def _check_options(top_k: object, budget: object, timeout: object) -> None:
 def _fixed_graph(
     model: Any, shapes: Mapping[str, Any] | None, values: Mapping[str, Any] | None
 ) -> Graph:
-    if isinstance(model, Graph) and (shapes or values):
-        raise OptionError("a graph's inputs cannot be fixed any more; give them to from_onnx")
-    graph = model if isinstance(model, Graph) else from_onnx(model, shapes, values)
+    if isinstance(model, nn.Symbol | list):
+        graph = nn.to_graph(model, shapes, values=values)
+    elif not isinstance(model, Graph):
+        graph = from_onnx(model, shapes, values)
+    elif shapes:
+        raise OptionError("a graph's sizes cannot be fixed any more; give shapes to from_onnx")
+    else:
+        graph = with_values(model, values)
     for value in graph.inputs:
         if symbolic.symbols_in(value.shape):
             raise OptionError(

@@ -23,23 +23,23 @@ _WAY_BYTES = 4096  # rows this far apart compete for one set of the first-level 
 _TILES_TRIED = 4
 _LEAST_CHUNK = 128
 
-_ROW_READ, _VECTOR_READ = 0.2, 0.2  # cycles that a load costs even when it is hidden
-_SECOND_LEVEL_BYTE = 0.0015  # likewise, for a byte that the first-level cache does not keep
+# Cycles in a tile. A load costs a little even when it is hidden behind multiplications.
+_ROW_READ, _VECTOR_READ, _SECOND_LEVEL_BYTE = 0.2, 0.2, 0.0015
 _TILE_START, _SUM_STORE = 50.0, 1.0
-_SPILL_RISK = 0.06
-_TASK_START = 70.0
-LAUNCH = 20000.0
-_MEMORY_BYTE = 0.28  # cycles for one core to fetch a byte
-_SHARED_BYTE = 0.055
-_REREAD_BYTE = 0.11  # of weights, from the last-level cache
-_SPILLED_BYTE = 0.1
+_WRITTEN_RUN, _SPLIT_LINE = 11.0, 4.0  # for each piece of a row of results
+_SPILL_RISK = 0.06  # the share added for a tile that leaves no register free
+# Cycles for threads. A launch also breaks up the overlap of loading and multiplying.
+_TASK_START, LAUNCH = 70.0, 20000.0
+_SLACK = 0.08  # of a task, by which threads finish apart
+# Cycles for one core to fetch a byte.
+_MEMORY_BYTE = 0.28
+_SHARED_BYTE, _REREAD_BYTE, _SPILLED_BYTE = 0.055, 0.11, 0.1  # activations, weights, scratch
 _PREFETCHED_BYTE = 0.02
 _HANDED_BYTE = 0.12  # more, for one that another core has just written
-_WRITTEN_RUN, _SPLIT_LINE = 11.0, 4.0  # for each piece of a row of results
-_FITS, _THRASHES = 0.55, 1.3  # shares of the second-level cache
-_LAST_LEVEL_SHARE = 6.0  # what a core can count on, in second-level caches
-_OVERLAP = 2.7
-_SLACK = 0.08  # of a task, by which threads finish apart
+# Sizes, in second-level caches.
+_FITS, _THRASHES = 0.55, 1.3
+_LAST_LEVEL_SHARE = 6.0  # what a core can count on
+_OVERLAP = 2.7  # a norm of two times: 1 would be their sum, and infinity the longer one
 
 
 @dataclass(frozen=True)

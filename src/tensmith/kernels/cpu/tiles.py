@@ -5,6 +5,7 @@ weight panel and multiplies it by one broadcast scalar per row. Weights are pack
 panel, so that the tile reads them as a single stream.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -196,10 +197,8 @@ def _distance(axes: Sequence[Axis], tile: Tile, blocking: Blocking) -> Dim:
     order = (blocking.chunks, blocking.panels)
     chunk, panel = axes[0].value, axes[-1].value // tile.lanes % blocking.panels
     following = ravel([chunk, panel], order) + 1
-    blocks, (next_chunk, next_panel) = (
-        following // (order[0] * order[1]),
-        unravel(following % (order[0] * order[1]), order),
-    )
+    blocks, within = following // math.prod(order), following % math.prod(order)
+    next_chunk, next_panel = unravel(within, order)
     return (blocks * blocking.panels + next_panel - panel) * blocking.chunks + next_chunk - chunk
 
 
@@ -220,10 +219,8 @@ def prefetch_weights(
     line = ALIGNMENT // dtypes.itemsize(op.body.dtype)
     # Several streams, each in pages of its own, draw more from memory than one.
     streams = -(-tile.lanes * unrolled // (runs * line))
-    share, run = (
-        -(-tile.lanes * unrolled // (runs * streams)),
-        row.value % blocking.rows // tile.rows,
-    )
+    share = -(-tile.lanes * unrolled // (runs * streams))
+    run = row.value % blocking.rows // tile.rows
     for stream in range(streams):
         step = ((run * streams + stream) * depth + position) // unrolled
         ahead = distance * depth * tile.lanes + step * share
