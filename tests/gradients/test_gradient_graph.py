@@ -87,6 +87,7 @@ def test_a_gradient_has_its_tensors_type(dtype):
     [
         ("no tensor 'unuse' .did you mean 'unused'", (["unuse"],)),
         ("at least one", ([],)),
+        ("at least one", (None,)),
         ("only floats have gradients", (["t2.0"],)),
         ("3 output.s., but there are 1 grad_outputs", (["x"], [None])),
         ("does not fit float32.3.", (["x"], [np.ones(2), None, None])),

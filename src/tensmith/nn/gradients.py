@@ -67,7 +67,7 @@ def gradient_graph(
     Each of `grad_outputs` is None for ones, an array, or the name of a new input. `feed_weights`
     makes the weights in `wrt` inputs too, and `keep_outputs` appends the graph's own outputs.
     """
-    names = [wrt] if isinstance(wrt, str) else list(wrt)
+    names = [wrt] if isinstance(wrt, str) else list(wrt or ())
     if not isinstance(graph, Graph | Symbol):
         raise ModelError(
             f"expected a symbol or a graph, as from_onnx returns, not {type(graph).__name__}"

@@ -10,7 +10,7 @@ import numpy as np
 
 from tensmith.core import dtypes as data_types
 from tensmith.core.dtypes import Array
-from tensmith.core.errors import ModelError
+from tensmith.core.errors import ModelError, OptionError
 from tensmith.core.symbolic import symbols_in
 from tensmith.nn.graphs import to_graph
 from tensmith.nn.symbol import Group, Initializer, Symbol
@@ -78,6 +78,8 @@ def init_params(
     A variable's own `init` comes first. Biases, betas and means start at 0, gammas and variances
     at 1. Each value depends only on the seed and its own name and shape.
     """
+    if not isinstance(seed, int | np.integer) or seed < 0:
+        raise OptionError(f"the seed must be a whole number, not {seed!r}")
     variables, params = Group(symbol).list_input_variables().ports, {}
     for port, value in zip(variables, to_graph(symbol, shapes, dtypes).inputs, strict=True):
         name = port.name

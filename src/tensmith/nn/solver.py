@@ -86,7 +86,9 @@ class Shapes:
     def __init__(self, layers: Sequence[Layer], given: Mapping[str, Any], types: Types) -> None:
         self._types, self._open = types, dict[str, Dim]()
         self._known: dict[Hashable, Shape] = {
-            name: self._shape(checked_shape(shape, name)) for name, shape in given.items()
+            name: self._shape(checked_shape(shape, name))
+            for name, shape in given.items()
+            if shape is not None
         }
         for layer in layers:
             for own, size in zip(layer.shape or (), self._known.get(layer.name, ()), strict=False):
