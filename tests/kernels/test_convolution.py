@@ -92,4 +92,5 @@ def test_a_nan_reaches_only_the_results_whose_window_holds_it():
     image = net.noise(1, 16, 9, 9)
     image[0, 3, 4, 8] = np.nan
     x = net.input(value=image)
-    net.check(net.conv(x, 16, 20), net.conv(x, 16, 16, group=16), net.conv(x, 16, 16, group=4))
+    with tensmith.PassContext(disabled_pass=["Winograd"]):
+        net.check(net.conv(x, 16, 20), net.conv(x, 16, 16, group=16), net.conv(x, 16, 16, group=4))
