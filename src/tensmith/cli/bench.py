@@ -13,7 +13,14 @@ import numpy as np
 from tensmith.cli.arrays import flat_outputs, read_arrays
 from tensmith.cli.display import print_table, progress_bar
 from tensmith.cli.inputs import completed, fill_option, inputs_option
-from tensmith.cli.settings import ZOO_PREFIX, Settings, records_option, with_settings, zoo_graph
+from tensmith.cli.settings import (
+    ZOO_PREFIX,
+    Settings,
+    Shapes,
+    records_option,
+    with_settings,
+    zoo_graph,
+)
 from tensmith.cli.verify import compare
 from tensmith.core.cores import MAX_THREADS, thread_count
 from tensmith.core.errors import listing
@@ -67,7 +74,7 @@ def bench_command(
             f"Not installed: {', '.join(missing)}. To compare with both: {_INSTALL}", err=True
         )
     given, fixed = read_arrays(inputs) if inputs else {}, settings.values
-    feed = completed(_inputs(model, settings), given, fill_mode)
+    feed = completed(_inputs(model, settings.input_shapes, fixed), given, fill_mode)
     shapes = {name: x.shape for name, x in feed.items()}
     compiled = dataclasses.replace(settings, input_shapes=shapes).compile(model)
     compiled(feed)  # a bad input is explained here, in our own words
@@ -89,10 +96,9 @@ def bench_command(
         raise click.ClickException(f"the outputs differ from those of {' and '.join(differing)}")
 
 
-def _inputs(model: str, settings: Settings) -> list[TensorInfo]:
+def _inputs(model: str, shapes: Shapes, values: dict[str, Any]) -> list[TensorInfo]:
     from tensmith.frontends.onnx.importer import OnnxModel
 
-    shapes, values = settings.input_shapes, settings.values
     if graph := zoo_graph(model, shapes, values):
         return [TensorInfo(str(x.name), x.shape, x.dtype) for x in graph.inputs]  # type: ignore[arg-type]
     infos = {info.name: info for info in OnnxModel(model).inputs if info.name not in values}

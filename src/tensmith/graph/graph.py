@@ -34,9 +34,9 @@ class Graph:
         """How often each value is read. Being a root counts."""
         return Counter([*self.roots, *[value for node in self.nodes for value in node.inputs]])
 
-    def variable_values(self) -> set[Value]:
-        """The values that folding cannot turn into constants."""
-        found = set(self.inputs)
+    def variable_values(self, unknown: Iterable[Value] | None = None) -> set[Value]:
+        """The values that folding cannot turn into constants, if these inputs are `unknown`."""
+        found = set(self.inputs if unknown is None else unknown)
         for node in self.nodes:
             if not found.isdisjoint(node.inputs) or not node.op.foldable:
                 found.update(node.outputs)

@@ -59,17 +59,20 @@ def to_graph(
 
 def with_values(graph: Graph, values: Named) -> Graph:
     """The graph with those inputs turned into constants."""
-    arrays, fixed = _arrays(values), dict[Value, Value]()
+    arrays = _arrays(values)
     _require_inputs(list(arrays), [str(value.name) for value in graph.inputs])
-    for value in graph.inputs:
-        if value.name in arrays:
-            fixed[value] = constant(arrays[value.name])
-            fixed[value].name = value.name
-            if fixed[value].type != value.type:
-                raise InputError(f"{value.name!r} must be {value.type}, not {fixed[value].type}")
-    if not fixed:
+    if not (fixed := _constants_for(graph, arrays)):
         return graph
     return _replayed(graph, graph.nodes, fixed, [x for x in graph.inputs if x not in fixed])
+
+
+def _constants_for(graph: Graph, arrays: Mapping[str, Array]) -> dict[Value, Value]:
+    fixed = {x: constant(arrays[x.name]) for x in graph.inputs if x.name in arrays}
+    for value, stored in fixed.items():
+        stored.name = value.name
+        if stored.type != value.type:
+            raise InputError(f"{value.name!r} must be {value.type}, not {stored.type}")
+    return fixed
 
 
 def _replayed(
@@ -87,7 +90,7 @@ def infer_shape(
     if isinstance(network, Graph | Model):
         ports, sizes = _typed_ports(network), dict[Dim, Dim]()
         for name, shape, _ in ports[0]:
-            given = checked_shape(shapes.get(name, ()), name) if name in shapes else None
+            given = checked_shape(shapes.get(name), name)
             if given is not None and not _binds(shape, given, sizes):
                 raise ModelError(f"input {name!r} has the shape {list(shape)}, not {list(given)}")
         inputs, outputs = (
@@ -123,23 +126,17 @@ def precompute_prune(
     """Evaluates what depends only on `params`. Returns the smaller graph, and its own params."""
     arrays = _arrays(params)
     if not isinstance(network, Graph):
-        stored = {
-            name: x for name, x in arrays.items() if name in Group(network).list_input_names()
-        }
+        stored = _of_inputs(arrays, Group(network).list_input_variables().ports)
         sizes = {**{name: x.shape for name, x in stored.items()}, **(shapes or {})}
         network = to_graph(network, sizes, {name: x.dtype for name, x in stored.items()})
-    known = {value: arrays[value.name] for value in network.inputs if value.name in arrays}
-    with_values(
-        Graph(list(known), []), {str(x.name): known[x] for x in known}
-    )  # checks their types
+    known = _constants_for(network, arrays)
     fed = [value for value in network.inputs if value not in known]
-    varying = Graph(fed, network.outputs, None, network.roots).variable_values()
-    from_params = Graph(list(known), network.outputs, None, network.roots).variable_values()
+    varying, from_params = network.variable_values(fed), network.variable_values(known)
     read = [x for node in network.nodes if node.outputs[0] in varying for x in node.inputs]
     edge = [
         x for x in dict.fromkeys([*read, *network.outputs]) if x in from_params and x not in varying
     ]
-    results = Graph(list(known), edge).evaluate(*known.values())
+    results = Graph(list(known), edge).evaluate(*[arrays[str(x.name)] for x in known])
     new_params: dict[str, Array] = {}
     taken = {value.name for value in network.inputs}
     for value, result in zip(edge, results, strict=True):

@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import Any, TypeGuard
 
 from tensmith.core import symbolic
-from tensmith.core.target import Target, TargetLike
+from tensmith.core.target import Target
 from tensmith.graph import Graph, Node, Op, Value, constant, origin
 from tensmith.graph.graph import constant_value
 from tensmith.kernels.cpu.matmul import TiledMatmul, depth_block
@@ -22,15 +22,12 @@ from tensmith.kernels.workload import Workload
 from tensmith.ops import arithmetic, shapes
 from tensmith.ops.movement import Transpose
 from tensmith.ops.products import Conv, MatMul
-from tensmith.passes.base import Pass
+from tensmith.passes.base import TargetedPass
 
 Chooser = Callable[[Workload, Target], Template[Any] | None]
 
 
-class AlterOpLayout(Pass[Graph]):
-    def __init__(self, target: TargetLike = "llvm") -> None:
-        self.target = Target.parse(target)
-
+class AlterOpLayout(TargetedPass):
     def run(self, graph: Graph) -> Graph:
         return use_templates(graph, self.target)
 

@@ -4,6 +4,7 @@ from typing import Generic, TypeVar
 
 from tensmith.core.errors import OptionError
 from tensmith.core.options import PASS_LEVELS, PassContext, PassInfo
+from tensmith.core.target import Target, TargetLike
 from tensmith.graph import Graph
 from tensmith.graph.regions import map_regions
 
@@ -40,3 +41,10 @@ class Pass(Generic[Result]):
         if trace:
             trace(result if isinstance(result, Graph) else graph, self.info, False)
         return result
+
+
+class TargetedPass(Pass[Graph]):
+    """A pass whose choices depend on the processor."""
+
+    def __init__(self, target: TargetLike = "llvm") -> None:
+        self.target = Target.parse(target)

@@ -46,7 +46,8 @@ def join_chains(graph: Graph, find: Callable[[Node, Counter[Value]], Chain | Non
             for member, op in chains[node].links:
                 results = member.rebuilt((new.get(value, value) for value in member.inputs), op)
                 new.update(zip(member.outputs, results, strict=True))
-                members += [results[0].node] if results[0].node else []
+                assert results[0].node is not None
+                members.append(results[0].node)
             new.update(zip(node.outputs, fuse(members, lines=chains[node].lines), strict=True))
         elif node not in taken:
             results = node.rebuilt(new.get(value, value) for value in node.inputs)

@@ -16,7 +16,7 @@ from typing import TypeGuard
 
 from tensmith.core import symbolic
 from tensmith.core.abi import MAX_TENSOR_BYTES
-from tensmith.core.target import Target, TargetLike
+from tensmith.core.target import Target
 from tensmith.graph import Graph, Node, Op, Value
 from tensmith.kernels.cpu.costs import free_registers
 from tensmith.kernels.cpu.loops import typical, vector_lanes
@@ -27,17 +27,14 @@ from tensmith.ops.elementwise import Elementwise
 from tensmith.ops.fused import Fused
 from tensmith.ops.movement import Broadcast, Reshape
 from tensmith.ops.reduction import Reduce
-from tensmith.passes.base import Pass
+from tensmith.passes.base import TargetedPass
 from tensmith.passes.chains import Chain, anchor_of, join_chains, with_ops
 
 _ROWS, _HEIGHTS = 24, (12, 8, 6, 4, 3, 2, 1)
 _POWERS = (Elementwise("exp"), Elementwise("fast_exp"))
 
 
-class FuseAttention(Pass[Graph]):
-    def __init__(self, target: TargetLike = "llvm") -> None:
-        self.target = Target.parse(target)
-
+class FuseAttention(TargetedPass):
     def run(self, graph: Graph) -> Graph:
         return join_chains(graph, functools.partial(_attention, target=self.target))
 

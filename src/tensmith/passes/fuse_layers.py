@@ -14,7 +14,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from tensmith.core import dtypes, symbolic
-from tensmith.core.target import Target, TargetLike
+from tensmith.core.target import Target
 from tensmith.graph import Graph, Node, Op, Value
 from tensmith.kernels.cpu import costs
 from tensmith.kernels.cpu.conv_depthwise import DepthwiseConv
@@ -25,7 +25,7 @@ from tensmith.ops.base import Fusion
 from tensmith.ops.fused import Fused
 from tensmith.ops.movement import static
 from tensmith.ops.reduction import WindowReduce
-from tensmith.passes.base import Pass
+from tensmith.passes.base import TargetedPass
 from tensmith.passes.chains import Chain, join_chains, with_ops
 
 _LONGEST, _MOST_LINES, _BLOCK_TILES = 3, 32, 8
@@ -33,10 +33,7 @@ _STORE = 2  # cycles to finish a vector of results
 _LEAST_GAIN = 0.05  # of the layers' own time
 
 
-class FuseLayers(Pass[Graph]):
-    def __init__(self, target: TargetLike = "llvm") -> None:
-        self.target = Target.parse(target)
-
+class FuseLayers(TargetedPass):
     def run(self, graph: Graph) -> Graph:
         return join_chains(graph, functools.partial(_best_chain, target=self.target))
 

@@ -6,18 +6,14 @@ It multiplies several times less. In return, errors grow to about 1e-5 of the la
 a NaN or infinity spreads over every box of results whose patch holds it.
 """
 
-from tensmith.core.target import Target, TargetLike
 from tensmith.graph import Graph
 from tensmith.kernels.cpu.selection import select_winograd
 from tensmith.passes.alter_op_layout import use_templates
-from tensmith.passes.base import Pass
+from tensmith.passes.base import TargetedPass
 
 
-class Winograd(Pass[Graph]):
+class Winograd(TargetedPass):
     """It takes the convolutions that `ConvertLayout` has made channels last."""
-
-    def __init__(self, target: TargetLike = "llvm") -> None:
-        self.target = Target.parse(target)
 
     def run(self, graph: Graph) -> Graph:
         return use_templates(graph, self.target, select_winograd)
