@@ -67,7 +67,7 @@ def with_values(graph: Graph, values: Named) -> Graph:
 
 
 def _constants_for(graph: Graph, arrays: Mapping[str, Array]) -> dict[Value, Value]:
-    fixed = {x: constant(arrays[x.name]) for x in graph.inputs if x.name in arrays}
+    fixed = {x: constant(arrays[str(x.name)]) for x in graph.inputs if x.name in arrays}
     for value, stored in fixed.items():
         stored.name = value.name
         if stored.type != value.type:
